@@ -1,0 +1,3 @@
+from afdserve.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,75 @@
+"""The accelerators of this host, found without importing torch."""
+
+import os
+from collections.abc import MutableMapping, Sequence
+from importlib.util import find_spec
+from pathlib import Path
+from typing import NamedTuple
+
+from afdserve.config import CPU, Device
+from afdserve.errors import ConfigError
+
+VISIBLE_DEVICES = {"gpu": "CUDA_VISIBLE_DEVICES", "npu": "ASCEND_RT_VISIBLE_DEVICES"}
+FORCE_CPU = "AFD_FORCE_CPU"
+"""Set in a rank's environment to run it on the CPU even where there is an accelerator."""
+KEEP_DTYPE = "keep-dtype"
+"""The value of FORCE_CPU for a rank whose peers are accelerators and dictate the dtype."""
+
+
+class Accelerators(NamedTuple):
+    backend: str
+    """`gpu`, `npu`, or `cpu` when there are none."""
+    count: int  # type: ignore[assignment]
+
+
+def _gpu_count() -> int:
+    try:
+        import pynvml
+    except ImportError:
+        return 0
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError:
+        return 0
+    try:
+        return int(pynvml.nvmlDeviceGetCount())
+    finally:
+        pynvml.nvmlShutdown()
+
+
+def _npu_count() -> int:
+    return len(list(Path("/dev").glob("davinci[0-9]*"))) if find_spec("torch_npu") else 0
+
+
+def find_accelerators() -> Accelerators:
+    for backend, installed in (("gpu", _gpu_count), ("npu", _npu_count)):
+        count = installed()
+        visible = os.environ.get(VISIBLE_DEVICES[backend])
+        if count and visible is not None:
+            count = sum(item.strip() not in ("", "-1") for item in visible.split(","))
+        if count:
+            return Accelerators(backend, count)
+    return Accelerators(CPU, 0)
+
+
+def check_devices(devices: Sequence[Device], found: Accelerators) -> None:
+    for device in devices:
+        if device == CPU or int(device) < found.count:
+            continue
+        if not found.count:
+            raise ConfigError(f"Device {device} does not exist: there is no accelerator. Use cpu.")
+        raise ConfigError(
+            f"Device {device} does not exist: the visible {found.backend.upper()}s are "
+            f"0 to {found.count - 1}. Repeat an index to share a device."
+        )
+
+
+def cpu_environment(*, beside_accelerators: bool) -> dict[str, str]:
+    """What makes a vLLM process use the CPU whatever else the host has."""
+    return {FORCE_CPU: KEEP_DTYPE if beside_accelerators else "1", "CUDA_VISIBLE_DEVICES": "-1"}
+
+
+def share_cpu_cores(environment: MutableMapping[str, str]) -> None:
+    """Ranks on one CPU take turns, so an idle OpenMP team must soon stop spinning."""
+    if "OMP_WAIT_POLICY" not in environment:
+        environment.setdefault("GOMP_SPINCOUNT", "10000")

@@ -1,0 +1,294 @@
+"""An attention rank's side of the exchange: its lanes, and which FFN rank answers each shard."""
+
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable
+
+import torch
+
+from afdserve.config import AfdConfig
+from afdserve.errors import ExchangeError, Refused
+from afdserve.exchange import collective
+from afdserve.exchange.doorbell import Doorbell
+from afdserve.exchange.lane import HostLane, Lane
+from afdserve.exchange.link import Link
+from afdserve.exchange.mailbox import NO_SLOT, Mailbox, layer_of, wake_value
+from afdserve.exchange.messages import Caller, Heartbeat, Identity, StepCounters, Welcome
+from afdserve.exchange.relay import Relay
+from afdserve.logs import log
+from afdserve.placement import shard_experts
+
+WATCH_S = 0.1
+PROGRESS_S = 10.0
+
+
+class Exchange:
+    """Construction starts dialling. Then call `connect`, and `compute` for each expert layer.
+
+    Links call the methods from `admit` on, each on its own thread.
+    """
+
+    def __init__(
+        self,
+        config: AfdConfig,
+        identity: Identity,
+        rank: int,
+        device: torch.device,
+        *,
+        lane_count: int = 1,
+        max_tokens: int | None = None,
+    ) -> None:
+        self.config, self.identity, self.device = config, identity, device
+        self.caller = Caller(rank, socket.gethostname(), os.getpid())
+        limit = config.connector_extra_config.lane_tokens
+        self.lane_count, self.lane_tokens = lane_count, min(limit, max_tokens or limit)
+        self.collective = config.connector == "collective"
+        self.rings = device.type != "cuda"
+        self.counters = StepCounters()
+        self.ready = False
+        """Whether the rank reports itself as ready; its owner sets it after warming up."""
+        self.before_release: Callable[[str], None] | None = None
+        """Called with the failure before a stream is released without its answer."""
+        self.lanes: list[Lane] = []
+        self.mailboxes: list[tuple[Mailbox, Doorbell]] = []
+        self.relay = Relay()
+        self.attachable, self.closed = threading.Event(), threading.Event()
+        self._shards = config.num_ffn_ranks
+        self._failure: str | None = None
+        self._lock = threading.Lock()
+        self._doorbells: list[Doorbell] = []
+        self._watcher = threading.Thread(target=self._watch, name="afd-watch", daemon=True)
+        self.links = [Link(self, *numbered) for numbered in enumerate(config.endpoints())]
+
+    def connect(self) -> None:
+        """Wait until every shard is served, within `afd_process_group_timeout_s`."""
+        deadline = time.monotonic() + self.config.afd_process_group_timeout_s
+        self._wait_for_shards(lambda link: link.welcome is not None, deadline)
+        if not self.collective:
+            self._open_mailboxes()
+        self.attachable.set()
+        self._wait_for_shards(lambda link: link.attached is not None, deadline)
+        if self.collective:
+            self._open_collective_lanes()
+        else:
+            self._watcher.start()
+
+    def _wait_for_shards(self, serves: Callable[[Link], bool], deadline: float) -> None:
+        report_at = time.monotonic() + PROGRESS_S / 5
+        while True:
+            self.check()
+            for link in self.links:
+                if link.refused:
+                    raise Refused(f"Cannot work with {link}: {link.problem}.")
+            shards = self._shards or 1
+            if not self.config.ffn_endpoints:
+                for rank in range(len(self.links), shards * self.config.ffn_replicas):
+                    self.links.append(Link(self, rank, self.config.endpoint(rank)))
+            served = {w.shard for link in self.links if serves(link) and (w := link.welcome)}
+            if len(served) == shards == self._shards:
+                return
+            missing = "; ".join(f"{x} ({x.problem})" for x in self.links if not serves(x))
+            if not missing:
+                raise Refused(
+                    f"No FFN rank among {', '.join(str(x.endpoint) for x in self.links)} holds "
+                    f"shard {min(set(range(shards)) - served)} of {shards}. List every FFN rank."
+                )
+            if time.monotonic() > deadline:
+                raise ExchangeError(
+                    f"Gave up after {self.config.afd_process_group_timeout_s:g} s on {missing}. "
+                    "Start it, or raise afd_process_group_timeout_s."
+                )
+            if time.monotonic() > report_at:
+                log.info("Waiting for %s", missing)
+                report_at += PROGRESS_S
+            time.sleep(0.02)
+
+    def _open_mailboxes(self) -> None:
+        assert self._shards is not None
+        # A GPU and a CPU on one host meet in pinned host memory.
+        beside_cpu = any(
+            link.transport == "local" and link.welcome and link.welcome.device_type != "cuda"
+            for link in self.links
+        )
+        where = torch.device("cpu") if beside_cpu else self.device
+        for _ in range(self.lane_count):
+            box = Mailbox.allocate(self.identity, self.lane_tokens, len(self.links), where)
+            if self.device.type == "cuda":
+                from afdserve.exchange.cuda_lane import CudaLane
+
+                lane: CudaLane | HostLane = CudaLane(box, self._shards, self.device)
+            else:
+                lane = HostLane(box, self._shards, self.ring, self.check)
+            self.lanes.append(lane)
+            self.mailboxes.append((box, lane.doorbell))
+
+    def _open_collective_lanes(self) -> None:
+        timeout_s = self.config.recovery_timeout_s
+        shards = [link.welcome.shard for link in self.links if link.welcome]
+        if len(set(shards)) != len(self.links):
+            raise Refused("The collective connector needs one FFN rank a shard. Drop the replicas.")
+        pairs = [
+            collective.join_pairs(link, self.lane_count, self.device, timeout_s)
+            for link in self.links
+        ]
+        for index in range(self.lane_count):
+            legs = [(link, pair[index]) for link, pair in zip(self.links, pairs, strict=True)]
+            self.lanes.append(
+                collective.CollectiveLane(
+                    index, self.lane_tokens, self.identity, self.device, legs, self.check
+                )
+            )
+
+    def compute(
+        self,
+        layer: int,
+        hidden: torch.Tensor,
+        ids: torch.Tensor,
+        weights: torch.Tensor,
+        *,
+        lane: int = 0,
+        rows: range | None = None,
+        meanwhile: Callable[[], None] = lambda: None,
+    ) -> torch.Tensor:
+        """The routed experts' output for `rows` of the batch (default all), and zeros elsewhere.
+
+        `meanwhile` is called exactly once, while the first piece is with the experts. `Lane`
+        gives the shapes, and the rule on `check`.
+        """
+        rows = range(len(hidden)) if rows is None else rows
+        hidden = hidden.contiguous()
+        ids, weights = ids.to(torch.int32).contiguous(), weights.float().contiguous()
+        out = torch.empty_like(hidden) if len(rows) == len(hidden) else torch.zeros_like(hidden)
+        through = self.lanes[lane]
+        if not rows:
+            meanwhile()
+        for start in range(rows.start, rows.stop, through.capacity):
+            piece = range(start, min(start + through.capacity, rows.stop))
+            through.post(layer, hidden, ids, weights, piece)
+            if start == rows.start:
+                meanwhile()
+            through.wait(out[piece.start : piece.stop])
+        return out
+
+    def ring(self) -> None:
+        """Wake the FFN ranks. A rank on a GPU calls this as each step begins."""
+        for doorbell in self._doorbells:
+            doorbell.ring()
+
+    def check(self) -> None:
+        """Raise if any answer was missing. Call it after the device has finished a step."""
+        if self._failure is None and any(box.fault[0] for box, _ in self.mailboxes):
+            self.fail("A step woke without its experts' answer, so its tokens were discarded.")
+        if self._failure is not None:
+            raise ExchangeError(self._failure)
+
+    def fail(self, reason: str) -> None:
+        """End the exchange for good, releasing whatever waits."""
+        if self._failure is None:
+            if self.before_release is not None:
+                self.before_release(reason)
+            self._failure = reason
+
+    def close(self) -> None:
+        """Disconnect. Lanes stay mapped until they are collected: a graph may refer to them."""
+        self.before_release = None
+        self.fail("The attention rank is shutting down.")
+        self.closed.set()
+        self.attachable.set()
+        for link in self.links:
+            link.close()
+        self.relay.close()
+
+    def _watch(self) -> None:
+        stalled_since: dict[int, float] = {}
+        while self._failure is None:
+            self.closed.wait(WATCH_S)
+            now = time.monotonic()
+            stalled_since = {shard: stalled_since.get(shard, now) for shard in self._stalled()}
+            for shard, since in stalled_since.items():
+                if now - since > self.config.recovery_timeout_s:
+                    self.fail(
+                        f"No FFN rank has served {self._describe(shard)} for "
+                        f"{self.config.recovery_timeout_s:g} s. Restart that rank, or raise "
+                        "recovery_timeout_s."
+                    )
+        # Every post clears its wake words, so a failed step must be released layer by layer.
+        quiet_until = time.monotonic() + 1.0
+        while not self.rings and (not self.closed.is_set() or time.monotonic() < quiet_until):
+            for box, _ in self.mailboxes:
+                for shard in range(self._shards or 0):
+                    box.wake[shard] = wake_value(layer_of(box.request[0]))
+            time.sleep(0.001)
+
+    def _stalled(self) -> set[int]:
+        """The shards that a request waits for and nobody serves."""
+        stalled = set()
+        for box, _ in self.mailboxes:
+            request = box.request[0]
+            for shard in range(self._shards or 0):
+                slot = box.answering_slot(shard, request)
+                if slot is None and request and box.route[shard] == NO_SLOT:
+                    stalled.add(shard)
+                elif slot is not None and box.wake[shard] != wake_value(layer_of(request)):
+                    # A replaced rank's late wake may have overwritten the right one.
+                    box.mark_awake(shard, request)
+        return stalled
+
+    def _describe(self, shard: int) -> str:
+        experts = shard_experts(shard, self._shards or 1, self.identity.experts)
+        return f"shard {shard} (experts {experts.start} to {experts.stop - 1})"
+
+    def admit(self, welcome: Welcome) -> None:
+        with self._lock:
+            self._shards = self._shards or welcome.shards
+        if welcome.shards != self._shards or welcome.shard >= welcome.shards:
+            raise Refused(
+                f"num_ffn_ranks differs: attention has {self._shards}, the FFN rank has "
+                f"{welcome.shards}. Give every rank the same number"
+            )
+
+    def heartbeat(self) -> Heartbeat:
+        transports = sorted({link.transport for link in self.links if link.attached})
+        return Heartbeat(self.ready, transports, self.counters)
+
+    def link_serving(self, link: Link) -> None:
+        assert link.welcome is not None and link.attached is not None
+        log.info(
+            "%s serves %s in %s mode, by the %s transport (%s)",
+            link, self._describe(link.welcome.shard), link.welcome.mode,
+            link.transport, link.attached.backend,
+        )  # fmt: skip
+        if self.config.async_mode and link.welcome.mode != "async":
+            log.warning('%s is not in async mode. Set "async" on the FFN ranks too.', link)
+        for box, _ in self.mailboxes:
+            if box.holds[link.slot] != link.welcome.shard:
+                box.stamp[link.slot] = 0
+                box.holds[link.slot] = link.welcome.shard
+        self._route()
+
+    def link_lost(self, link: Link) -> None:
+        if self.closed.is_set():
+            return
+        if self.collective:
+            self.fail(link.lost_for_good(link.problem))
+            return
+        log.warning("Lost %s (%s). Requests wait for it or a replica.", link, link.problem)
+        for box, _ in self.mailboxes:
+            request, shard = box.request[0], box.holds[link.slot]
+            waiting = request and box.answering_slot(shard, request) is None
+            self.counters.failovers += bool(waiting and box.route[shard] == link.slot)
+        self._route()
+
+    def _route(self) -> None:
+        """Give each shard of each lane to one of its replicas, spreading the lanes over them."""
+        with self._lock:
+            serving = [(x.slot, x.welcome, x.doorbell) for x in self.links if x.attached]
+            for shard in range(self._shards or 0):
+                slots = [slot for slot, welcome, _ in serving if welcome and welcome.shard == shard]
+                for lane, (box, _) in enumerate(self.mailboxes):
+                    turn = self.caller.rank + lane
+                    box.route[shard] = slots[turn % len(slots)] if slots else NO_SLOT
+            self._doorbells = [doorbell for _, _, doorbell in serving if doorbell]
+        self.ring()

@@ -1,0 +1,109 @@
+"""The CUDA driver calls that torch does not offer."""
+
+import os
+from typing import Any
+
+import torch
+from cuda.bindings import driver
+
+from afdserve.errors import AfdError
+
+_POSIX_FD = driver.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
+
+
+class CudaError(AfdError):
+    pass
+
+
+def _call(name: str, *args: Any) -> Any:
+    status, *results = getattr(driver, name)(*args)
+    if status != driver.CUresult.CUDA_SUCCESS:
+        raise CudaError(f"{name} failed with {status.name}")
+    return results[0] if results else None
+
+
+def _enter_context(device: torch.device) -> None:
+    torch.cuda.set_device(device)
+    torch.cuda.current_stream(device).query()
+
+
+def _as_tensor(address: int, size: int, device: torch.device) -> torch.Tensor:
+    # The public route, __cuda_array_interface__, would label the memory with its owner's device.
+    storage = torch._C._construct_storage_from_data_pointer(address, device, size)
+    return torch.empty(0, dtype=torch.uint8, device=device).set_(storage)
+
+
+def pin(host: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Let `device` read and write a host tensor's bytes in place."""
+    _enter_context(device)
+    flags = driver.CU_MEMHOSTREGISTER_PORTABLE | driver.CU_MEMHOSTREGISTER_DEVICEMAP
+    _call("cuMemHostRegister", host.data_ptr(), host.nbytes, flags)
+    address = _call("cuMemHostGetDevicePointer", host.data_ptr(), 0)
+    return _as_tensor(int(address), host.nbytes, device)
+
+
+def unpin(host: torch.Tensor) -> None:
+    _call("cuMemHostUnregister", host.data_ptr())
+
+
+def wait_for_value(address: int, value: int) -> None:
+    """Hold the current stream, with no kernel running, until an int32 equals `value`."""
+    stream = torch.cuda.current_stream().cuda_stream
+    equal = driver.CUstreamWaitValue_flags.CU_STREAM_WAIT_VALUE_EQ
+    _call("cuStreamWaitValue32", stream, address, value, int(equal))
+
+
+class DeviceRegion:
+    """GPU memory behind a file descriptor, which the driver frees after its last user.
+
+    Classic CUDA IPC handles would not do: their memory becomes undefined when the exporter dies,
+    and the importer is an FFN rank that serves everyone.
+    """
+
+    def __init__(self, size: int, device: torch.device, descriptor: int | None = None) -> None:
+        _enter_context(device)
+        wanted = driver.CUmemAllocationProp()
+        wanted.type = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+        wanted.location.type = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+        wanted.location.id = device.index
+        wanted.requestedHandleTypes = _POSIX_FD
+        if descriptor is None:
+            rdma = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED  # noqa: E501
+            wanted.allocFlags.gpuDirectRDMACapable = _call(
+                "cuDeviceGetAttribute", rdma, device.index
+            )
+            least = driver.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
+            size += -size % _call("cuMemGetAllocationGranularity", wanted, least)
+            handle = _call("cuMemCreate", size, wanted, 0)
+        else:
+            handle = _call("cuMemImportFromShareableHandle", descriptor, _POSIX_FD)
+        self.size = size
+        try:
+            self._map(handle, wanted.location)
+            if descriptor is None:
+                self.fd = int(_call("cuMemExportToShareableHandle", handle, _POSIX_FD, 0))
+            else:
+                self.fd = os.dup(descriptor)
+        finally:
+            _call("cuMemRelease", handle)
+        self.data = _as_tensor(int(self._address), size, device)
+
+    def _map(self, handle: Any, location: Any) -> None:
+        self._address = _call("cuMemAddressReserve", self.size, 0, 0, 0)
+        access = driver.CUmemAccessDesc()
+        access.location.type, access.location.id = location.type, location.id
+        access.flags = driver.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+        try:
+            _call("cuMemMap", self._address, self.size, 0, handle, 0)
+            _call("cuMemSetAccess", self._address, self.size, [access], 1)
+        except CudaError:
+            self._unmap()
+            raise
+
+    def _unmap(self) -> None:
+        driver.cuMemUnmap(self._address, self.size)
+        driver.cuMemAddressFree(self._address, self.size)
+
+    def close(self) -> None:
+        self._unmap()
+        os.close(self.fd)

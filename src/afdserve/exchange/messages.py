@@ -1,0 +1,179 @@
+"""Everything that peers say to each other. Messages are typed MessagePack, never pickles.
+
+A connection opens with Challenge (FFN rank), Hello (caller), and Welcome or Refusal. A status
+caller then gets a Report. An attention rank sends one Attach and gets Attached; from then on the
+FFN rank echoes each Heartbeat, and `network` and `collective` also carry Post and Answered.
+"""
+
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from afdserve.config import MAX_FFN_RANKS, MAX_LANE_TOKENS
+from afdserve.errors import ProtocolError
+
+PROTOCOL_VERSION = 1
+MAX_LANES_PER_PEER = 2
+MAX_LAYERS = 512
+
+Index = Annotated[int, msgspec.Meta(ge=0)]
+Name = Annotated[str, msgspec.Meta(max_length=256)]
+Shard = Annotated[int, msgspec.Meta(ge=0, lt=MAX_FFN_RANKS)]
+LaneIndex = Annotated[int, msgspec.Meta(ge=0, lt=MAX_LANES_PER_PEER)]
+
+
+class Identity(msgspec.Struct, frozen=True):
+    """What both sides must agree on. Layers are numbered by their place in `layers`."""
+
+    checkpoint: Name
+    dtype: Literal["float32", "bfloat16", "float16"]
+    quantization: Name | None
+    hidden_size: Index
+    experts: Index
+    top_k: Index
+    layers: Annotated[tuple[Name, ...], msgspec.Meta(max_length=MAX_LAYERS)]
+
+
+class Caller(msgspec.Struct, frozen=True):
+    """An attention rank."""
+
+    rank: Index
+    host: Name
+    pid: Index
+
+
+class StepCounters(msgspec.Struct):
+    steps: int = 0
+    graph_steps: int = 0
+    split_steps: int = 0
+    split_graph_steps: int = 0
+    failovers: int = 0
+
+
+class Message(msgspec.Struct, tag=True):
+    pass
+
+
+class Challenge(Message):
+    protocol: int
+    nonce: bytes
+
+
+class Hello(Message):
+    """`caller` and `identity` are None when only the status is wanted."""
+
+    nonce: bytes
+    proof: bytes
+    caller: Caller | None
+    identity: Identity | None
+
+
+class Welcome(Message):
+    proof: bytes
+    ready: bool
+    rank: Shard
+    shard: Shard
+    shards: Annotated[int, msgspec.Meta(ge=1, le=MAX_FFN_RANKS)]
+    mode: Name
+    device_type: Name
+    device_id: Name
+    """Equal for two processes exactly when they share an accelerator."""
+    local_address: Name
+
+
+class Refusal(Message):
+    reason: str
+
+
+class Report(Message):
+    ranks: list[dict[str, Any]]
+
+
+class Attach(Message):
+    lanes: Annotated[int, msgspec.Meta(ge=1, le=MAX_LANES_PER_PEER)]
+    tokens: Annotated[int, msgspec.Meta(ge=1, le=MAX_LANE_TOKENS)]
+
+
+class AttachLocal(Attach):
+    """Comes with three descriptors a lane: control block, payload and doorbell."""
+
+    slot: Shard
+    slots: Annotated[int, msgspec.Meta(ge=1, le=MAX_FFN_RANKS)]
+    payload_on_device: bool
+    payload_bytes: Index
+    rings: bool
+    """Whether each post rings the doorbell. A graph cannot, so its lane must be polled."""
+
+
+class AttachNetwork(Attach):
+    pass
+
+
+class AttachCollective(Attach):
+    device_type: Name
+    timeout_s: Annotated[float, msgspec.Meta(gt=0, le=1e6)]
+
+
+class Attached(Message):
+    """For `local` it comes with one descriptor, the answering side's doorbell."""
+
+    backend: Name
+    agent: bytes = b""
+    """`network`: NIXL metadata, then each lane's remote (hidden, answer) address and device."""
+    buffers: list[tuple[int, int]] = []
+    device_index: int | None = None
+    store_port: int = 0
+    """`collective`: where the pair meets."""
+
+
+class Declined(Message):
+    """This transport cannot join the two ranks, though another might."""
+
+    reason: str
+
+
+class Heartbeat(Message):
+    ready: bool
+    transports: Annotated[list[Name], msgspec.Meta(max_length=4)]
+    counters: StepCounters
+
+
+class Post(Message):
+    lane: LaneIndex
+    layer: Index
+    tokens: Index
+    routing: bytes = b""
+    """`network`: the rows' expert ids (int32), then their weights (float32)."""
+
+
+class Answered(Message):
+    lane: LaneIndex
+
+
+_encode = msgspec.msgpack.Encoder().encode
+_decode = msgspec.msgpack.Decoder(
+    Challenge
+    | Hello
+    | Welcome
+    | Refusal
+    | Report
+    | AttachLocal
+    | AttachNetwork
+    | AttachCollective
+    | Attached
+    | Declined
+    | Heartbeat
+    | Post
+    | Answered
+).decode
+
+
+def encode(message: Message) -> bytes:
+    return _encode(message)
+
+
+def decode(data: bytes | bytearray) -> Message:
+    try:
+        return _decode(data)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise ProtocolError(f"malformed message ({error})") from None

@@ -1,0 +1,85 @@
+"""The FFN rank's half of the `network` transport; relay.py is the attention rank's.
+
+The FFN rank keeps a mirror of each remote lane and is passive in NIXL: the relay writes the
+needed rows into the mirror, sends Post, and reads the answer back after Answered. So a remote
+FFN rank never touches an attention rank's memory, however late it is.
+"""
+
+import time
+
+import numpy as np
+import torch
+
+from afdserve.errors import ProtocolError
+from afdserve.exchange.channel import Channel
+from afdserve.exchange.inbox import Attachment, Inbox, Request, Station
+from afdserve.exchange.mailbox import Mailbox
+from afdserve.exchange.messages import Answered, Attached, AttachNetwork, Post
+from afdserve.exchange.nixl_agent import Agent
+
+QUARANTINE_S = 60.0
+
+
+class NetworkInbox(Inbox):
+    def __init__(self, station: Station, lane: int, mirror: Mailbox, channel: Channel) -> None:
+        super().__init__(station, lane, mirror.tokens)
+        self.rows = mirror.rows(0, station.device)
+        self._ids, self._weights = (part.numpy() for part in mirror.routing(torch.device("cpu")))
+        self._channel = channel
+        self._request: Request | None = None
+
+    def posted(self, post: Post) -> None:
+        self.check(post.layer, post.tokens)
+        top_k = self.station.identity.top_k
+        if len(post.routing) != 8 * post.tokens * top_k:
+            raise ProtocolError(f"{len(post.routing)} bytes of routing for {post.tokens} tokens")
+        ids, weights = np.frombuffer(post.routing, np.int32).reshape(2, post.tokens, top_k)
+        self._ids[: post.tokens] = ids
+        self._weights[: post.tokens] = weights.view(np.float32)
+        self._request = Request(self, post.layer, post.tokens, self.rows)
+        self.station.doorbell.ring()
+
+    def take(self) -> Request | None:
+        request = self._request
+        if request is not None:
+            self._request = None
+        return request
+
+    def answered(self, request: Request) -> None:
+        self._channel.send(Answered(self.lane))
+
+
+class Mirrors:
+    """Mirrors are never freed, and rest before reuse: a lost peer's write may still arrive."""
+
+    def __init__(self, station: Station) -> None:
+        self._station = station
+        self._agent: Agent | None = None
+        self._resting: list[tuple[float, Mailbox]] = []
+
+    def _mirror(self, agent: Agent, tokens: int) -> Mailbox:
+        for entry in self._resting:
+            if entry[0] < time.monotonic() and entry[1].tokens == tokens:
+                self._resting.remove(entry)
+                return entry[1]
+        mirror = Mailbox.allocate(self._station.identity, tokens, 1, self._station.device)
+        agent.register(mirror.payload.data)
+        return mirror
+
+    def accept(self, message: AttachNetwork, channel: Channel) -> Attachment:
+        station = self._station
+        if self._agent is None:
+            self._agent = Agent(station.settings.network_interface, channel.socket.getsockname()[0])
+        mirrors = [self._mirror(self._agent, message.tokens) for _ in range(message.lanes)]
+        inboxes = [NetworkInbox(station, lane, box, channel) for lane, box in enumerate(mirrors)]
+        reply = Attached(
+            "NIXL over UCX",
+            agent=self._agent.describe([mirror.payload.data for mirror in mirrors]),
+            buffers=[(i.rows.hidden.data_ptr(), i.rows.answer.data_ptr()) for i in inboxes],
+            device_index=mirrors[0].payload.data.device.index,
+        )
+
+        def close() -> None:
+            self._resting += [(time.monotonic() + QUARANTINE_S, mirror) for mirror in mirrors]
+
+        return Attachment(reply, list(inboxes), close)

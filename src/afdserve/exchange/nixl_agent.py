@@ -1,0 +1,121 @@
+"""A NIXL agent over UCX: RDMA where there is any, and TCP otherwise."""
+
+import os
+import socket
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+
+from afdserve.errors import ConfigError
+
+PROGRESS_SLEEP_US = 100_000
+"""The longest sleep of NIXL's thread between events. With 0, its default, it never sleeps."""
+
+
+def _rdma_devices() -> list[str]:
+    return [path.name for path in Path("/sys/class/infiniband").glob("*")]
+
+
+def check_interface(name: str | None) -> None:
+    known = [*psutil.net_if_addrs(), *_rdma_devices()]
+    for device in name.split(",") if name else []:
+        if device.strip().split(":")[0] not in known:
+            raise ConfigError(
+                f"network_interface {device!r} does not exist. This host has {', '.join(known)}."
+            )
+
+
+def interface_of(address: str) -> str | None:
+    for name, entries in psutil.net_if_addrs().items():
+        families = (socket.AF_INET, socket.AF_INET6)
+        if any(entry.family in families and entry.address == address for entry in entries):
+            return name
+    return None
+
+
+class Transfer:
+    def __init__(self, nixl: Any, agent: Any, handle: int) -> None:
+        self._nixl, self._agent, self._handle = nixl, agent, handle
+
+    def done(self) -> bool:
+        return bool(self._agent.getXferStatus(self._handle) == self._nixl.NIXL_SUCCESS)
+
+    def release(self) -> None:
+        self._agent.releaseXferReq(self._handle)
+
+
+class Agent:
+    """For use by one thread. NIXL's own exceptions pass through."""
+
+    def __init__(self, interface: str | None, own_address: str) -> None:
+        try:
+            from nixl import _bindings as nixl
+        except ImportError as error:
+            raise ConfigError(
+                f"The network connector needs NIXL ({error}). Run `pip install nixl`."
+            ) from None
+        # Left alone, UCX opens every interface. Without RDMA, keep to the control connection's.
+        if interface is None and not _rdma_devices() and "UCX_NET_DEVICES" not in os.environ:
+            interface = interface_of(own_address)
+        if interface:
+            os.environ["UCX_NET_DEVICES"] = interface.replace(" ", "")
+        if not _rdma_devices():
+            os.environ.setdefault("UCX_TLS", "tcp,self,cuda_copy" if _has_cuda() else "tcp,self")
+        settings = nixl.nixlAgentConfig()
+        settings.useProgThread, settings.pthrDelay = True, PROGRESS_SLEEP_US
+        self._nixl, self._agent = nixl, nixl.nixlAgent(f"afd-{uuid.uuid4().hex}", settings)
+        self._agent.createBackend("UCX", {})
+
+    def _kind(self, device_index: int | None) -> Any:
+        return self._nixl.DRAM_SEG if device_index is None else self._nixl.VRAM_SEG
+
+    def _registration(self, tensors: list[torch.Tensor]) -> Any:
+        index = tensors[0].device.index
+        entries = [(tensor.data_ptr(), tensor.nbytes, index or 0, "") for tensor in tensors]
+        return self._nixl.nixlRegDList(self._kind(index), entries)
+
+    def register(self, tensor: torch.Tensor) -> Callable[[], None]:
+        """Returns the call that undoes it."""
+        registration = self._registration([tensor])
+        self._agent.registerMem(registration, [])
+        return lambda: self._agent.deregisterMem(registration, [])
+
+    def describe(self, tensors: list[torch.Tensor]) -> bytes:
+        """What a peer needs to reach these registered tensors, and no others."""
+        return bytes(self._agent.getLocalPartialMD(self._registration(tensors), True, []))
+
+    def meet(self, description: bytes) -> str:
+        return str(self._agent.loadRemoteMD(description).decode())
+
+    def forget(self, peer: str) -> None:
+        self._agent.invalidateRemoteMD(peer)
+
+    def start(
+        self,
+        operation: str,
+        peer: str,
+        sizes: np.ndarray,
+        here: tuple[np.ndarray, int | None],
+        there: tuple[np.ndarray, int | None],
+    ) -> Transfer:
+        """Begin a READ or WRITE of byte runs. Each side is (addresses, GPU index or None)."""
+        local, remote = (
+            self._nixl.nixlXferDList(
+                self._kind(index),
+                np.column_stack([at, sizes, np.full_like(sizes, index or 0)]).astype(np.uint64),
+            )
+            for at, index in (here, there)
+        )
+        kind = getattr(self._nixl, f"NIXL_{operation}")
+        handle = self._agent.createXferReq(kind, local, remote, peer, "", [])
+        self._agent.postXferReq(handle, "")
+        return Transfer(self._nixl, self._agent, handle)
+
+
+def _has_cuda() -> bool:
+    return torch.cuda.is_initialized()

@@ -1,0 +1,1 @@
+"""Expert computation: a plain reference, and the kernels that are tested against it."""

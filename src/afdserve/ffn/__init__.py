@@ -1,0 +1,1 @@
+"""The FFN rank: a stateless service that computes one shard of the routed experts."""

@@ -1,0 +1,67 @@
+"""Runs a batch of requests through one layer's experts."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+
+import torch
+
+from afdserve.config import MAX_LANE_TOKENS
+from afdserve.exchange.inbox import Request
+
+MAX_BATCH_TOKENS = MAX_LANE_TOKENS
+
+ExpertLayer = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
+"""(hidden, ids, weights) -> the weighted sum over one shard's experts, [tokens, hidden_size].
+
+Ids count from the shard's first expert. The id one past its last marks an expert held elsewhere.
+"""
+
+
+class Executor(ABC):
+    """Called by the FFN rank's loop alone. Batches finish in the order they were started."""
+
+    @abstractmethod
+    def start(self, batch: list[Request]) -> None:
+        """Begin computing non-empty requests for one layer. Only called while `has_room`."""
+
+    @abstractmethod
+    def finished(self) -> list[Request]:
+        """The requests whose answers became complete since the last call."""
+
+    @property
+    def has_room(self) -> bool:
+        return True
+
+    @property
+    def busy(self) -> bool:
+        """Whether a device is at work, so that `finished` must be polled."""
+        return False
+
+
+class EagerExecutor(Executor):
+    """Computes on the calling thread, with any torch device."""
+
+    def __init__(self, layers: Sequence[ExpertLayer], experts: range, device: torch.device):
+        self._layers, self._experts, self._device = layers, experts, device
+        self._finished: list[Request] = []
+
+    def start(self, batch: list[Request]) -> None:
+        # `cat` copies, so a peer that rewrites its lane cannot change ids once they are checked.
+        hidden, ids, weights = (
+            torch.cat([request.rows[part][: request.tokens].to(self._device) for request in batch])
+            for part in range(3)
+        )
+        count = len(self._experts)
+        held = (ids >= self._experts.start) & (ids < self._experts.stop)
+        if held.any():
+            ids = torch.where(held, ids - self._experts.start, count)
+            answers = self._layers[batch[0].layer](hidden, ids, weights)
+        else:
+            answers = torch.zeros_like(hidden)
+        for request, answer in zip(batch, answers.split([r.tokens for r in batch]), strict=True):
+            request.rows.answer[: request.tokens].copy_(answer)
+        self._finished += batch
+
+    def finished(self) -> list[Request]:
+        finished, self._finished = self._finished, []
+        return finished

@@ -1,0 +1,87 @@
+"""Accepts connections for an FFN rank, by TCP and on an abstract Unix socket."""
+
+import contextlib
+import secrets
+import select
+import socket
+import threading
+from collections.abc import Callable
+
+from afdserve.config import Endpoint
+from afdserve.exchange.channel import Channel
+from afdserve.exchange.handshake import check_may_listen
+from afdserve.ports import listen
+
+MAX_STRANGERS = 64
+
+
+class Listener:
+    """Calls `serve` on a new thread for each connection, and closes it afterwards.
+
+    Connections that have not yet proved the secret are strangers. When there are too many the
+    oldest is dropped, so silent ones cannot keep a real peer out.
+    """
+
+    def __init__(self, endpoint: Endpoint, serve: Callable[[Channel], None]) -> None:
+        check_may_listen(endpoint.host)
+        self._serve = serve
+        self._tcp = listen(endpoint, "--afd-port")
+        self.endpoint = Endpoint(endpoint.host, self._tcp.getsockname()[1])
+        self.local_address = f"afdserve-{secrets.token_hex(16)}"
+        self._unix = socket.socket(socket.AF_UNIX)
+        self._unix.bind(f"\0{self.local_address}")
+        self._unix.listen()
+        self._lock = threading.Lock()
+        self._channels: set[Channel] = set()
+        self._strangers: dict[Channel, None] = {}
+        self._closed = False
+        self._thread = threading.Thread(target=self._accept, name="afd-listen", daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def trust(self, channel: Channel) -> None:
+        with self._lock:
+            self._strangers.pop(channel, None)
+
+    def _accept(self) -> None:
+        sockets = {sock.fileno(): sock for sock in (self._tcp, self._unix)}
+        poller = select.poll()
+        for fd in sockets:
+            poller.register(fd, select.POLLIN)
+        while not self._closed:
+            for fd, _ in poller.poll(1000):
+                with contextlib.suppress(OSError):
+                    self._adopt(Channel(sockets[fd].accept()[0]))
+
+    def _adopt(self, channel: Channel) -> None:
+        with self._lock:
+            self._channels.add(channel)
+            self._strangers[channel] = None
+            if len(self._strangers) > MAX_STRANGERS:
+                oldest = next(iter(self._strangers))
+                del self._strangers[oldest]
+                oldest.shutdown()
+        threading.Thread(target=self._run, args=(channel,), name="afd-peer", daemon=True).start()
+
+    def _run(self, channel: Channel) -> None:
+        try:
+            self._serve(channel)
+        finally:
+            with self._lock:
+                self._channels.discard(channel)
+                self._strangers.pop(channel, None)
+                channel.close()
+
+    def close(self) -> None:
+        self._closed = True
+        for sock in (self._tcp, self._unix):
+            with contextlib.suppress(OSError):
+                sock.shutdown(socket.SHUT_RDWR)
+        if self._thread.is_alive():
+            self._thread.join(2.0)
+        self._tcp.close()
+        self._unix.close()
+        with self._lock:
+            for channel in self._channels:
+                channel.shutdown()

@@ -1,0 +1,140 @@
+"""The FFN rank's one working thread: take requests, batch them, compute, answer."""
+
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from afdserve.errors import AfdError
+from afdserve.exchange.doorbell import Doorbell, Pacer
+from afdserve.exchange.inbox import Inbox, Request
+from afdserve.ffn.executor import Executor
+from afdserve.ffn.scheduler import Scheduler
+
+DEVICE_TIMEOUT_S = 120.0
+T = TypeVar("T")
+
+
+@dataclass(slots=True)
+class WorkCounters:
+    requests: int = 0
+    batches: int = 0
+    tokens: int = 0
+
+
+class Loop:
+    """Other threads use only `call` and `stop`; everything that touches a device runs here."""
+
+    def __init__(self, executor: Executor, scheduler: Scheduler, doorbell: Doorbell) -> None:
+        self.scheduler, self.counters = scheduler, WorkCounters()
+        self._executor, self._doorbell = executor, doorbell
+        self._on_error: dict[Inbox, Callable[[Exception], None]] = {}
+        self._free: dict[Inbox, None] = {}
+        """The inboxes with no request here, as an ordered set."""
+        self._calls: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
+        self._pacer = Pacer()
+        self._progress_at = 0.0
+        self._stopping = False
+
+    def call(self, function: Callable[[], T]) -> "Future[T]":
+        future: Future[T] = Future()
+        self._calls.append((function, future))
+        self._doorbell.ring()
+        return future
+
+    def stop(self) -> None:
+        """Safe in a signal handler. Batches that were started are still answered."""
+        self._stopping = True
+        self._doorbell.ring()
+
+    def add(self, inbox: Inbox, on_error: Callable[[Exception], None]) -> None:
+        self._on_error[inbox] = on_error
+        self._free[inbox] = None
+
+    def remove(self, inbox: Inbox) -> None:
+        """When this returns, the device no longer refers to the inbox's memory."""
+        self._drop(inbox)
+        self._drain()
+
+    def _drop(self, inbox: Inbox, error: Exception | None = None) -> None:
+        on_error = self._on_error.pop(inbox, None)
+        self._free.pop(inbox, None)
+        self.scheduler.forget(inbox)
+        if on_error is not None and error is not None:
+            on_error(error)
+
+    def _drain(self) -> None:
+        while self._executor.busy:
+            self._collect()
+
+    def run(self) -> None:
+        while not self._stopping:
+            while self._calls:
+                function, future = self._calls.popleft()
+                try:
+                    future.set_result(function())
+                except Exception as error:
+                    future.set_exception(error)
+            if not self._step() and self._doorbell.wait(self._timeout()):
+                self._pacer.saw_activity()
+        self._drain()
+
+    def _timeout(self) -> float:
+        if self._executor.busy:
+            return 0.0
+        timeout = self._pacer.timeout(polled=any(inbox.polled for inbox in self._on_error))
+        return timeout and min(timeout, self.scheduler.patience(time.monotonic()))
+
+    def _step(self) -> bool:
+        """Returns whether a batch was started."""
+        self._collect()
+        for inbox in list(self._free):
+            try:
+                request = inbox.take()
+            except (RuntimeError, OSError) as error:
+                self._drop(inbox, error)
+                continue
+            if request is not None:
+                del self._free[inbox]
+                self._pacer.saw_activity()
+                if request.tokens:
+                    self.scheduler.add(request, time.monotonic())
+                else:
+                    self._answer(request)
+        if not self._executor.has_room:
+            return False
+        batch = self.scheduler.next_batch(time.monotonic())
+        if not batch:
+            return False
+        self._executor.start(batch)
+        self._progress_at = time.monotonic()
+        self.counters.requests += len(batch)
+        self.counters.batches += 1
+        self.counters.tokens += sum(request.tokens for request in batch)
+        self._collect()
+        return True
+
+    def _collect(self) -> None:
+        for request in self._executor.finished():
+            self._progress_at = time.monotonic()
+            self._pacer.saw_activity()
+            self._answer(request)
+        if self._executor.busy and time.monotonic() - self._progress_at > DEVICE_TIMEOUT_S:
+            raise AfdError(
+                f"The device has not finished a batch in {DEVICE_TIMEOUT_S:g} s. "
+                "Check its health, and restart this rank."
+            )
+
+    def _answer(self, request: Request) -> None:
+        inbox = request.inbox
+        if inbox not in self._on_error:
+            return
+        try:
+            inbox.answered(request)
+        except (RuntimeError, OSError) as error:
+            self._drop(inbox, error)
+            return
+        self._free[inbox] = None
+        self.scheduler.answered(request, time.monotonic())

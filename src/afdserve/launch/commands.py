@@ -1,0 +1,76 @@
+"""The command lines and environments of the two roles."""
+
+import argparse
+import json
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from importlib.metadata import entry_points
+from typing import Any
+
+from afdserve.config import AfdConfig
+from afdserve.errors import ConfigError
+from afdserve.logs import log
+
+AFD = (sys.executable, "-m", "afdserve")
+VLLM = (sys.executable, "-m", "vllm.entrypoints.cli.main")
+
+
+def plugin_environment(base: Mapping[str, str] = os.environ) -> dict[str, str]:
+    """`base`, with the plugin switched on and no other switched off."""
+    if "VLLM_PLUGINS" in base:
+        names = [name for name in base["VLLM_PLUGINS"].split(",") if name]
+    else:
+        groups = ("vllm.platform_plugins", "vllm.general_plugins")
+        names = [entry.name for group in groups for entry in entry_points(group=group)]
+    return {**base, "VLLM_PLUGINS": ",".join(dict.fromkeys(["afd", *names]))}
+
+
+def additional_config(others: Mapping[str, Any], settings: Mapping[str, Any]) -> list[str]:
+    return ["--additional-config", json.dumps({**others, "afd": settings})]
+
+
+def without_flags(arguments: Sequence[str], flags: Sequence[str]) -> list[str]:
+    """`arguments` less each of `flags` with its value, in any of vLLM's spellings."""
+    kept, skip = [], False
+    for argument in arguments:
+        name, equals, _ = argument.partition("=")
+        if skip:
+            skip = False
+        elif name.replace("_", "-").split(".")[0] in flags:
+            skip = not equals
+        else:
+            kept.append(argument)
+    return kept
+
+
+def ffn_host_command(args: argparse.Namespace, config: AfdConfig, written: list[str]) -> list[str]:
+    """The `afd serve` that does what `vllm serve WRITTEN` with the role "ffn" asks for.
+
+    That is one FFN rank for each of the command's DP x TP devices on this host.
+    """
+    tensor = args.tensor_parallel_size
+    devices = args.data_parallel_size * tensor
+    if config.num_ffn_ranks is None and devices % config.ffn_replicas and devices > 1:
+        raise ConfigError(f"{devices} devices do not divide into {config.ffn_replicas} replicas.")
+    shards = config.num_ffn_ranks or (len(config.ffn_endpoints) or devices) // config.ffn_replicas
+    settings = {**args.additional_config["afd"], "num_ffn_ranks": max(shards, 1)}
+    if not config.ffn_ranks and args.data_parallel_size_local is not None:
+        first = (args.data_parallel_start_rank or 0) * tensor
+        settings["ffn_ranks"] = list(range(first, first + args.data_parallel_size_local * tensor))
+    elif not config.ffn_ranks and devices not in (1, shards * config.ffn_replicas):
+        log.warning("num_ffn_ranks is %d, so it counts and DP x TP (%d) does not.", shards, devices)
+    if args.device_ids and not config.ffn_devices:
+        settings["ffn_devices"] = args.device_ids
+
+    model = args.model_tag or args.model
+    rest = without_flags(written, ("--additional-config", "--model", "--host", "--port"))
+    if model in rest:
+        rest.remove(model)
+    # Both roles default to port 8000, so the FFN side takes a port only when it is given one.
+    given_port = args.port != 8000 or without_flags(written, ["--port"]) != written
+    health = ["--port", str(args.port), "--host", args.host or "0.0.0.0"] if given_port else []
+    return [
+        *AFD, "serve", model, "--attention", "0", *health,
+        *additional_config(args.additional_config, settings), *rest,
+    ]  # fmt: skip

@@ -1,0 +1,153 @@
+"""Which processes `afd serve` starts on this host, on which devices and ports."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from afdserve.config import CPU, AfdConfig, Device, Endpoint, parse_config
+from afdserve.devices import Accelerators, check_devices, cpu_environment
+from afdserve.errors import ConfigError
+from afdserve.launch.commands import AFD, VLLM, additional_config, without_flags
+from afdserve.logs import log
+
+
+class Launch(NamedTuple):
+    name: str
+    command: list[str]
+    env: dict[str, str]
+    """Additions to the launcher's environment."""
+
+
+@dataclass
+class Wishes:
+    """What the user asked of `afd serve`."""
+
+    model: str
+    settings: dict[str, Any]
+    """The "afd" part of the additional config, with the command's flags merged in."""
+    attention: int | None = None
+    starts_ffn: bool = True
+    host: str = "127.0.0.1"
+    port: int | None = None
+    tensor_parallel: int = 1
+    data_parallel: int | None = None
+    data_parallel_local: int | None = None
+    other_config: Mapping[str, Any] = field(default_factory=dict)
+    vllm_flags: Sequence[str] = ()
+
+
+@dataclass
+class Deployment:
+    model: str
+    config: AfdConfig
+    attention: Launch | None
+    ffn: dict[int, Launch]
+    http: Endpoint | None
+    """The API, or with no attention ranks the FFN ranks' `/health`."""
+
+
+def _attention_ranks(wishes: Wishes, config: AfdConfig) -> int:
+    tensor = wishes.tensor_parallel
+    engines = wishes.data_parallel_local
+    engines = wishes.data_parallel if engines is None else engines
+    implied = None if engines is None else engines * tensor
+    ranks = wishes.attention
+    if ranks is None:
+        return implied or len(config.attention_devices) or config.num_attention_ranks or tensor
+    if ranks and (ranks % tensor or implied not in (None, ranks)):
+        raise ConfigError(
+            f"--attention counts data-parallel size times tensor-parallel size, and {ranks} is "
+            f"not {engines or 'a whole number'} times {tensor}. Change one of them."
+        )
+    return ranks
+
+
+def _devices(
+    flag: str, given: Sequence[Device], ranks: int, taken: Sequence[Device], found: Accelerators
+) -> list[Device]:
+    """Unless given, the accelerators not yet `taken`, in order, then shared ones."""
+    check_devices(given, found)
+    if not ranks:
+        return []
+    if len(given) == 1:
+        return [given[0]] * ranks
+    if given and len(given) != ranks:
+        raise ConfigError(
+            f"{flag} lists {len(given)} devices for {ranks} ranks. Give one for each rank, or "
+            "one for all."
+        )
+    if given or not found.count:
+        return list(given) or [CPU] * ranks
+    order = sorted(range(found.count), key=lambda device: device in taken)
+    return [order[rank % found.count] for rank in range(ranks)]
+
+
+def plan_deployment(wishes: Wishes, found: Accelerators) -> Deployment:
+    settings = {key: value for key, value in wishes.settings.items() if "role" not in key}
+    config = parse_config(settings)
+    if wishes.starts_ffn and config.num_ffn_ranks is None:
+        listed = len(config.ffn_endpoints) or len(config.ffn_devices)
+        settings["num_ffn_ranks"] = max(listed // config.ffn_replicas, 1)
+        config = parse_config(settings)
+    total = len(config.endpoints())
+    ffn_ranks = list(dict.fromkeys(config.ffn_ranks or range(total))) if wishes.starts_ffn else []
+    if any(rank >= total for rank in ffn_ranks):
+        raise ConfigError(
+            f"--ffn-ranks names rank {max(ffn_ranks)}, but there are {total} FFN ranks. "
+            "--ffn counts those of all hosts."
+        )
+    ranks = _attention_ranks(wishes, config)
+    if not ranks and not ffn_ranks:
+        raise ConfigError("With --attention 0 and --ffn 0 there is nothing to start.")
+
+    asked = config.attention_devices if ranks else ()
+    attention_devices = _devices("--attention-devices", asked, ranks, config.ffn_devices, found)
+    ffn_devices = _devices(
+        "--ffn-devices", config.ffn_devices, len(ffn_ranks), attention_devices, found
+    )
+    if CPU in attention_devices and set(attention_devices) != {CPU}:
+        raise ConfigError("Attention ranks cannot mix CPU and accelerators. Choose one kind.")
+    cards = [device for device in attention_devices + ffn_devices if device != CPU]
+    if len(set(cards)) < len(cards):
+        log.warning("Ranks share a device. That gives the right answers, but is slow.")
+    settings.pop("ffn_ranks", None)
+    settings.update(attention_devices=attention_devices, ffn_devices=ffn_devices)
+
+    def environment(device: Device) -> dict[str, str]:
+        beside = bool(cards) or (not ranks and found.count > 0)
+        return cpu_environment(beside_accelerators=beside) if device == CPU else {}
+
+    def configured(role: str, **more: Any) -> list[str]:
+        return additional_config(wishes.other_config, {**settings, "role": role, **more})
+
+    ffn = {
+        rank: Launch(
+            f"ffn {rank}",
+            [
+                *AFD, "ffn", wishes.model, "--rank", str(rank), "--device", str(device),
+                *configured("ffn"), *wishes.vllm_flags,
+            ],
+            environment(device),
+        )
+        for rank, device in zip(ffn_ranks, ffn_devices, strict=True)
+    }  # fmt: skip
+    port = wishes.port or (8000 if ranks else None)
+    http = (
+        None if port is None or "--headless" in wishes.vllm_flags else Endpoint(wishes.host, port)
+    )
+    attention = None
+    if ranks:
+        flags = [*wishes.vllm_flags, "--tensor-parallel-size", str(wishes.tensor_parallel)]
+        engines = wishes.data_parallel or ranks // wishes.tensor_parallel
+        flags += ["--data-parallel-size", str(engines)]
+        if wishes.data_parallel_local is not None:
+            flags += ["--data-parallel-size-local", str(wishes.data_parallel_local)]
+        if http is not None:
+            flags += ["--host", http.host, "--port", str(http.port)]
+            if CPU in attention_devices and without_flags(flags, ["--api-server-count"]) == flags:
+                flags += ["--api-server-count", "1"]
+        counted = max(engines * wishes.tensor_parallel, config.num_attention_ranks or 0)
+        command = [*VLLM, "serve", wishes.model, *flags]
+        command += configured("attention", num_attention_ranks=counted)
+        attention = Launch("attention", command, environment(attention_devices[0]))
+    return Deployment(wishes.model, config, attention, ffn, http)

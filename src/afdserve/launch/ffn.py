@@ -1,0 +1,64 @@
+"""`afd ffn`: run one FFN rank in this process."""
+
+import os
+import signal
+import sys
+from typing import NoReturn
+
+from afdserve.config import CPU, AfdConfig, Device, Endpoint
+from afdserve.devices import (
+    FORCE_CPU,
+    check_devices,
+    cpu_environment,
+    find_accelerators,
+    share_cpu_cores,
+)
+from afdserve.errors import ConfigError
+from afdserve.health import serve_health
+from afdserve.launch.commands import plugin_environment
+
+
+def run_ffn_rank(
+    config: AfdConfig, rank: int, device: Device | None, http_port: int | None, arguments: list[str]
+) -> NoReturn:
+    """`arguments` are the model and vLLM's flags."""
+    if rank >= len(config.endpoints()):
+        raise ConfigError(
+            f"--rank {rank} is beyond the {len(config.endpoints())} FFN ranks. Ranks count from "
+            "0; give their number with --ffn."
+        )
+    found = find_accelerators()
+    if device is None:
+        device = rank % found.count if found.count else CPU
+    check_devices([device], found)
+    os.environ.update(plugin_environment())
+    if device == CPU:
+        if FORCE_CPU not in os.environ:
+            os.environ.update(cpu_environment(beside_accelerators=found.count > 0))
+        share_cpu_cores(os.environ)
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+    # torch and vLLM read the environment as they are imported, and vLLM takes seconds: listen
+    # first, so that a port in use is known at once and callers see "starting".
+    from afdserve.exchange.nixl_agent import check_interface
+    from afdserve.ffn.rank import FfnRank
+
+    check_interface(config.connector_extra_config.network_interface)
+    server = FfnRank(config, rank)
+    if http_port is not None:
+        endpoint = Endpoint(config.endpoint(rank).host, http_port)
+        serve_health(endpoint, "--http-port", lambda: server.ready)
+
+    from afdserve.vllm_plugin.ffn_engine import ffn_config, ffn_executor, open_device
+
+    vllm_config = ffn_config(arguments, server.shards)
+    opened = open_device(device)
+    with ffn_executor(
+        vllm_config, server.shard, server.shards, opened, server.identify
+    ) as executor:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda *_: server.stop())
+        server.serve(executor, opened)
+    # A communicator whose peer is gone can block the interpreter's shutdown, and nothing is unsaved.
+    sys.stdout.flush()
+    os._exit(0)

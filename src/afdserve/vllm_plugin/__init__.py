@@ -1,0 +1,43 @@
+"""The vLLM plugin `afd`, and the only package that imports vLLM.
+
+vLLM calls these two entry points in each of its processes, so they import as little as they can.
+"""
+
+import os
+
+SEEDED_FORMAT = "afd_seeded"
+SEEDED_SWITCH = "AFD_SEEDED_FORMAT"
+"""Set for the workers of a server that was given `--load-format afd_seeded`."""
+
+
+def register() -> None:
+    """Install the hooks that look for `additional_config["afd"]`, and pass through without it."""
+    from afdserve.vllm_plugin.compat import engine_args, serve_command
+
+    engine_args.install()
+    serve_command.install()
+    if os.environ.get(SEEDED_SWITCH):
+        import afdserve.vllm_plugin.seeded  # noqa: F401
+
+
+def choose_platform() -> str | None:
+    """The portable CPU platform, if vLLM would otherwise have none or the CPU was asked for."""
+    from importlib.metadata import entry_points
+
+    from vllm import envs, platforms
+
+    from afdserve.devices import FORCE_CPU
+
+    others = dict(platforms.builtin_platform_plugins)
+    for entry in entry_points(group="vllm.platform_plugins"):
+        if entry.name != "afd" and (envs.VLLM_PLUGINS is None or entry.name in envs.VLLM_PLUGINS):
+            others[entry.name] = lambda entry=entry: entry.load()()
+    if os.environ.get(FORCE_CPU):
+        others = {"cpu": others["cpu"]}
+    for detect in others.values():
+        try:
+            if detect() is not None:
+                return None
+        except Exception:  # vLLM also reads an exception as "not this platform".
+            continue
+    return "afdserve.vllm_plugin.cpu.platform.PortableCpuPlatform"

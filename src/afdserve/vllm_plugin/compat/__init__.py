@@ -1,0 +1,51 @@
+"""Shims: the few places where the plugin wraps something that vLLM offers no hook for.
+
+Each is idempotent, goes through `hook` so that a vLLM without its target is named in an error,
+and leaves behaviour unchanged unless AFD or the portable CPU platform is in use.
+"""
+
+import functools
+from collections.abc import Callable
+from importlib.metadata import version
+from typing import Any
+
+from afdserve.errors import ConfigError
+from afdserve.logs import log
+
+TESTED_VERSIONS = ("0.26.0",)
+
+
+@functools.cache
+def check_version() -> None:
+    installed = version("vllm")
+    if installed.split("+")[0] not in TESTED_VERSIONS:
+        log.warning(
+            "afdserve is tested with vLLM %s, and this is %s.",
+            " and ".join(TESTED_VERSIONS),
+            installed,
+        )
+
+
+def hook(owner: Any, name: str) -> Any:
+    """`owner.name`, which the plugin cannot work without."""
+    if not hasattr(owner, name):
+        label = getattr(owner, "__name__", type(owner).__name__)
+        raise ConfigError(
+            f"vLLM {version('vllm')} has no {label}.{name}, which afdserve needs. "
+            f"Install vllm=={TESTED_VERSIONS[-1]}."
+        )
+    return getattr(owner, name)
+
+
+def wrap(owner: Any, name: str, wrapper: Callable[..., Any], *, static: bool = False) -> None:
+    """Make `owner.name(*args)` call `wrapper(original, *args)`, once however often it is asked."""
+    original = hook(owner, name)
+    if getattr(original, "afd_wrapper", None) is wrapper:
+        return
+
+    @functools.wraps(original)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
+    wrapped.afd_wrapper = wrapper  # type: ignore[attr-defined]
+    setattr(owner, name, staticmethod(wrapped) if static else wrapped)

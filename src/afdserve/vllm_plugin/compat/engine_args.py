@@ -1,0 +1,36 @@
+"""Runs `configure` around `EngineArgs.create_engine_config`.
+
+Only a platform may adjust vLLM's configuration, and AFD works on every platform. It must also
+take `--enable-dbo` over before vLLM's own validation rejects it.
+"""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+from afdserve.config import from_additional_config
+from afdserve.vllm_plugin import SEEDED_FORMAT, SEEDED_SWITCH
+from afdserve.vllm_plugin.compat import wrap
+
+
+def _create_engine_config(
+    original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any
+) -> Any:
+    if self.load_format == SEEDED_FORMAT:
+        os.environ[SEEDED_SWITCH] = "1"
+        import afdserve.vllm_plugin.seeded  # noqa: F401
+    config = from_additional_config(self.additional_config)
+    if config is None:
+        return original(self, *args, **kwargs)
+    from afdserve.vllm_plugin import configure
+
+    configure.adjust_arguments(self, config)
+    vllm_config = original(self, *args, **kwargs)
+    configure.adjust_config(vllm_config)
+    return vllm_config
+
+
+def install() -> None:
+    from vllm.engine.arg_utils import EngineArgs
+
+    wrap(EngineArgs, "create_engine_config", _create_engine_config)

@@ -1,0 +1,34 @@
+"""Lets `vllm serve` start FFN ranks, and end with one line when AFD refuses its settings.
+
+An FFN rank has no scheduler, KV cache or API, so the command is replaced by `afd serve`.
+"""
+
+import argparse
+import os
+import sys
+from collections.abc import Callable
+
+from afdserve.config import from_additional_config
+from afdserve.errors import ERROR_PREFIX, AfdError
+from afdserve.vllm_plugin.compat import wrap
+
+
+def _serve(original: Callable[[argparse.Namespace], None], args: argparse.Namespace) -> None:
+    try:
+        config = from_additional_config(args.additional_config)
+        if config is not None and config.role == "ffn":
+            from afdserve.launch.commands import ffn_host_command
+
+            command = ffn_host_command(args, config, sys.argv[sys.argv.index("serve") + 1 :])
+            sys.stdout.flush()
+            os.execv(command[0], command)
+        original(args)
+    except AfdError as error:
+        print(f"{ERROR_PREFIX}{error}", file=sys.stderr)
+        raise SystemExit(2) from None
+
+
+def install() -> None:
+    # vLLM's command line imports this module before it loads plugins; nothing else needs it.
+    if (module := sys.modules.get("vllm.entrypoints.cli.serve")) is not None:
+        wrap(module.ServeSubcommand, "cmd", _serve, static=True)

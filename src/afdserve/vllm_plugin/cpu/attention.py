@@ -1,0 +1,162 @@
+"""Paged causal attention on `scaled_dot_product_attention`, one request at a time."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from vllm.v1.attention.backend import (
+    AttentionBackend,
+    AttentionImpl,
+    AttentionMetadataBuilder,
+    AttentionType,
+    CommonAttentionMetadata,
+)
+
+from afdserve.vllm_plugin.cpu.platform import lacks
+
+
+class Sequence(NamedTuple):
+    queries: slice
+    length: int
+    blocks: torch.Tensor
+    run: slice | None
+    """The same blocks as a slice, when they are consecutive and so need no copy."""
+
+
+@dataclass
+class PagedMetadata:
+    sequences: list[Sequence]
+    slot_blocks: torch.Tensor
+    slot_offsets: torch.Tensor
+
+
+class PagedMetadataBuilder(AttentionMetadataBuilder):
+    def __init__(self, kv_cache_spec: Any, layer_names: Any, vllm_config: Any, device: Any) -> None:
+        super().__init__(kv_cache_spec, layer_names, vllm_config, device)
+
+    def build(
+        self,
+        common_prefix_len: int,
+        common_attn_metadata: CommonAttentionMetadata,
+        fast_build: bool = False,
+    ) -> PagedMetadata:
+        common, size = common_attn_metadata, self.kv_cache_spec.block_size
+        starts, sequences = common.query_start_loc_cpu.tolist(), []
+        for index, length in enumerate(common.seq_lens.tolist()):
+            if starts[index] < starts[index + 1]:
+                blocks = common.block_table_tensor[index, : -(-length // size)].long()
+                consecutive = bool((blocks.diff() == 1).all())
+                run = slice(int(blocks[0]), int(blocks[-1]) + 1) if consecutive else None
+                sequences.append(Sequence(slice(*starts[index : index + 2]), length, blocks, run))
+        slots = common.slot_mapping[: common.num_actual_tokens].clamp(min=0)
+        return PagedMetadata(sequences, slots // size, slots % size)
+
+
+class PagedSdpa(AttentionImpl):
+    def __init__(
+        self,
+        num_heads: int,
+        head_size: int,
+        scale: float,
+        num_kv_heads: int,
+        alibi_slopes: list[float] | None,
+        sliding_window: int | None,
+        kv_cache_dtype: str,
+        logits_soft_cap: float | None = None,
+        attn_type: str = AttentionType.DECODER,
+        kv_sharing_target_layer_name: str | None = None,
+        sinks: torch.Tensor | None = None,
+        **others: Any,
+    ) -> None:
+        if alibi_slopes is not None:
+            raise lacks("ALiBi attention")
+        if attn_type != AttentionType.DECODER or any(others.values()):
+            raise lacks(f"{' '.join(others) or attn_type} attention")
+        self.num_heads, self.head_size, self.num_kv_heads = num_heads, head_size, num_kv_heads
+        self.scale, self.kv_cache_dtype = float(scale), kv_cache_dtype
+        self._window, self._soft_cap, self._sinks = sliding_window, logits_soft_cap, sinks
+        self._owns_cache = kv_sharing_target_layer_name is None
+
+    def forward(
+        self,
+        layer: Any,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        kv_cache: torch.Tensor,
+        attn_metadata: PagedMetadata | None,
+        output: torch.Tensor,
+        **unused: Any,
+    ) -> torch.Tensor:
+        if attn_metadata is None:
+            return output.zero_()
+        if self._owns_cache:
+            slots = attn_metadata.slot_blocks, attn_metadata.slot_offsets
+            kv_cache[slots] = torch.cat([key, value], dim=-1)[: len(slots[0])]
+        size = kv_cache.shape[1]
+        for queries, length, blocks, run in attn_metadata.sequences:
+            count = queries.stop - queries.start
+            first = max(length - count + 1 - self._window, 0) if self._window else 0
+            skipped = first // size
+            pages = kv_cache[run][skipped:] if run else kv_cache.index_select(0, blocks[skipped:])
+            cached = pages.flatten(0, 1)[first - skipped * size : length - skipped * size]
+            keys, values = cached.transpose(0, 1).split(self.head_size, dim=-1)
+            output[queries] = self._attend(query[queries], keys, values)
+        return output
+
+    def _attend(
+        self, query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor
+    ) -> torch.Tensor:
+        """`query` is [tokens, heads, size], for the last of the [kv_heads, length, size] keys."""
+        count, length = len(query), keys.shape[1]
+        plain = not self._soft_cap and self._sinks is None
+        if count == 1 and plain:
+            grouped = query.view(1, self.num_kv_heads, -1, self.head_size)
+            out = F.scaled_dot_product_attention(
+                grouped, keys[None], values[None], scale=self.scale
+            )
+            return out.reshape(query.shape)
+        back = torch.arange(length - count, length)[:, None] - torch.arange(length)
+        visible = (back >= 0) & (back < (self._window or length))
+        heads = query.transpose(0, 1)
+        if plain:
+            out = F.scaled_dot_product_attention(
+                heads[None], keys[None], values[None], visible, scale=self.scale, enable_gqa=True
+            )
+            return out[0].transpose(0, 1)
+        repeat = self.num_heads // self.num_kv_heads
+        scores = (heads @ keys.repeat_interleave(repeat, 0).mT).float() * self.scale
+        if self._soft_cap:
+            scores = torch.tanh(scores / self._soft_cap) * self._soft_cap
+        scores = scores.masked_fill(~visible, -torch.inf)
+        if self._sinks is not None:
+            scores = torch.cat([scores, self._sinks[:, None, None].expand(-1, count, 1)], dim=-1)
+        shares = scores.softmax(-1)[..., :length].to(values.dtype)
+        return (shares @ values.repeat_interleave(repeat, 0)).transpose(0, 1)
+
+
+class PagedSdpaBackend(AttentionBackend):
+    supported_dtypes: ClassVar[list[torch.dtype]] = [torch.float32, torch.bfloat16, torch.float16]
+
+    @staticmethod
+    def get_name() -> str:
+        return "CUSTOM"
+
+    @staticmethod
+    def get_impl_cls() -> type[PagedSdpa]:
+        return PagedSdpa
+
+    @staticmethod
+    def get_builder_cls() -> type[PagedMetadataBuilder]:
+        return PagedMetadataBuilder
+
+    @staticmethod
+    def get_kv_cache_shape(
+        num_blocks: int,
+        block_size: int,
+        num_kv_heads: int,
+        head_size: int,
+        cache_dtype_str: str = "auto",
+    ) -> tuple[int, ...]:
+        return num_blocks, block_size, num_kv_heads, 2 * head_size

@@ -1,0 +1,71 @@
+"""Torch versions of the few compiled operators that vLLM calls on the CPU."""
+
+import functools
+
+import torch
+
+_libraries: list[torch.library.Library] = []
+_ROUTER_ARGUMENTS = (
+    "Tensor(a!) weights, Tensor(b!) ids, Tensor(c!) unused, Tensor logits, bool renormalize, "
+    "Tensor? bias"
+)
+
+
+def _slot_mapping(
+    query_start_loc: torch.Tensor,
+    positions: torch.Tensor,
+    block_table: torch.Tensor,
+    slot_mapping: torch.Tensor,
+    block_size: int,
+) -> None:
+    request = torch.repeat_interleave(query_start_loc.diff().long())
+    position = positions[: len(request)]
+    block = block_table[request, position // block_size].long()
+    slot_mapping[: len(request)] = block * block_size + position % block_size
+
+
+def _top_k(
+    scoring: str,
+    weights: torch.Tensor,
+    ids: torch.Tensor,
+    unused: torch.Tensor,
+    logits: torch.Tensor,
+    renormalize: bool,
+    bias: torch.Tensor | None,
+    scale: float = 1.0,
+) -> None:
+    """The bias sways which experts are chosen, but not their weights."""
+    scores = logits.float().softmax(-1) if scoring == "softmax" else logits.float().sigmoid()
+    chosen = (scores if bias is None else scores + bias).topk(ids.shape[1]).indices
+    picked = scores.gather(1, chosen)
+    if renormalize:
+        picked /= picked.sum(-1, keepdim=True)
+    torch.mul(picked, scale, out=weights)
+    ids.copy_(chosen)
+
+
+_OPERATORS = (
+    ("_C", "init_cpu_memory_env", "int[] nodes", lambda nodes: None),
+    (
+        "_C",
+        "compute_slot_mapping_kernel_impl",
+        "Tensor starts, Tensor positions, Tensor blocks, Tensor(a!) slots, int block_size",
+        _slot_mapping,
+    ),
+    ("_moe_C", "topk_softmax", _ROUTER_ARGUMENTS, functools.partial(_top_k, "softmax")),
+    (
+        "_moe_C",
+        "topk_sigmoid",
+        f"{_ROUTER_ARGUMENTS}, float scale",
+        functools.partial(_top_k, "sigmoid"),
+    ),
+)
+
+
+def define_missing() -> None:
+    for namespace, name, arguments, function in _OPERATORS:
+        if not hasattr(getattr(torch.ops, namespace), name):
+            library = torch.library.Library(namespace, "FRAGMENT")
+            library.define(f"{name}({arguments}) -> ()")
+            library.impl(name, function, "CompositeExplicitAutograd")
+            _libraries.append(library)

@@ -1,0 +1,92 @@
+"""The platform class: defaults that suit a laptop, and refusals of what is missing."""
+
+import os
+from typing import Any
+
+import psutil
+import torch
+from vllm.platforms.cpu import CpuPlatform
+
+from afdserve.devices import FORCE_CPU, KEEP_DTYPE
+from afdserve.errors import ConfigError
+from afdserve.experts.cpu_matmul import has_fast_bfloat16
+
+PACKAGE = "afdserve.vllm_plugin.cpu"
+BLOCK_SIZE = 32
+MAX_DEFAULT_KV_BYTES = 4 << 30
+
+# DeepSeek's latent attention then runs as ordinary attention.
+os.environ["VLLM_MLA_DISABLE"] = "1"
+os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
+
+
+def lacks(feature: str) -> ConfigError:
+    return ConfigError(
+        f"The portable CPU platform has no {feature}. Use a GPU, or vLLM's own CPU build."
+    )
+
+
+class PortableCpuPlatform(CpuPlatform):
+    simple_compile_backend = "eager"
+
+    @property
+    def supported_dtypes(self) -> list[torch.dtype]:
+        """What `--dtype auto` may choose. Without hardware for it, bfloat16 is the slower."""
+        if os.environ.get(FORCE_CPU) == KEEP_DTYPE:
+            return [torch.bfloat16, torch.float16, torch.float32]
+        return [torch.bfloat16, torch.float32] if has_fast_bfloat16() else [torch.float32]
+
+    @classmethod
+    def import_kernels(cls) -> None:
+        from afdserve.vllm_plugin.cpu import ops
+
+        ops.define_missing()
+
+    @classmethod
+    def get_attn_backend_cls(
+        cls, selected_backend: Any, attn_selector_config: Any, num_heads: int | None = None
+    ) -> str:
+        if attn_selector_config.use_mla or attn_selector_config.use_sparse:
+            raise lacks("sparse or latent attention")
+        return f"{PACKAGE}.attention.PagedSdpaBackend"
+
+    @classmethod
+    def apply_config_platform_defaults(cls, vllm_config: Any) -> None:
+        """Compile only on request, which a `cudagraph_mode` counts as: it takes minutes."""
+        from vllm.config import CompilationMode
+
+        compilation = vllm_config.compilation_config
+        if compilation.mode is None and not compilation.cudagraph_mode:
+            compilation.mode = CompilationMode.NONE
+        compilation.custom_ops[:] = ["none"]
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: Any) -> None:
+        parallel, cache = vllm_config.parallel_config, vllm_config.cache_config
+        model, executor = vllm_config.model_config, parallel.distributed_executor_backend
+        if parallel.worker_cls == "auto":
+            parallel.worker_cls = f"{PACKAGE}.worker.PortableCpuWorker"
+        block_size = cache.block_size if cache.user_specified_block_size else BLOCK_SIZE
+        super().check_and_update_config(vllm_config)
+        # No threads are bound here, so one rank needs no worker process of its own.
+        parallel.distributed_executor_backend = executor
+        if model is None:
+            return
+        if not model.is_hybrid:
+            cache.block_size = block_size
+        missing = {
+            f"{model.quantization} quantisation": model.quantization is not None,
+            f"{cache.cache_dtype} KV cache": cache.cache_dtype != "auto",
+            "speculative decoding": vllm_config.speculative_config is not None,
+            "LoRA": vllm_config.lora_config is not None,
+            "encoder-decoder attention": model.is_encoder_decoder,
+        }
+        for feature, wanted in missing.items():
+            if wanted:
+                raise lacks(feature)
+        if cache.kv_cache_memory_bytes is None:
+            cache.kv_cache_memory_bytes = min(
+                MAX_DEFAULT_KV_BYTES, psutil.virtual_memory().total // 12
+            )
+            if model.original_max_model_len is None:
+                model.original_max_model_len = -1  # As long a context as the cache holds.

@@ -1,0 +1,40 @@
+"""vLLM's CPU worker, with the portable kernels in place."""
+
+from typing import Any
+
+from torch import nn
+from vllm.config import CompilationMode
+from vllm.model_executor.custom_op import op_registry_oot
+from vllm.model_executor.layers.mamba.abstract import MambaBase
+from vllm.v1.worker.cpu_worker import CPUWorker
+
+from afdserve.vllm_plugin.compat import cpu_kernels
+from afdserve.vllm_plugin.compat.construction import on_construction
+from afdserve.vllm_plugin.compat.opaque_moe import make_opaque
+from afdserve.vllm_plugin.cpu.platform import lacks
+from afdserve.vllm_plugin.plain_experts import PlainMethod
+
+PORTED_STATE_LAYER = "QwenGatedDeltaNetAttention"
+
+
+class PortableCpuWorker(CPUWorker):
+    def _inspect(self, model: nn.Module) -> None:
+        for module in model.modules():
+            if isinstance(module, MambaBase) and type(module).__name__ != PORTED_STATE_LAYER:
+                raise lacks(f"{type(module).__name__} layer")
+        if self.compilation_config.mode != CompilationMode.NONE:
+            make_opaque(model)
+
+    def load_model(self, *args: Any, **kwargs: Any) -> None:
+        cpu_kernels.install()
+        op_registry_oot.setdefault("UnquantizedFusedMoEMethod", PlainMethod)
+        with on_construction(self._inspect):
+            super().load_model(*args, **kwargs)
+        # The other path compiles C++ during the first request that samples.
+        sampler = self.model_runner.sampler.topk_topp_sampler
+        sampler.forward = sampler.forward_native
+
+    def determine_available_memory(self) -> int:
+        if self.compilation_config.mode == CompilationMode.NONE:
+            return int(self.cache_config.kv_cache_memory_bytes)  # There is nothing to warm up.
+        return int(super().determine_available_memory())

@@ -1,0 +1,117 @@
+"""Brings up as much of vLLM as an FFN rank needs, and makes the rank's executor."""
+
+import contextlib
+import gc
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+
+import torch
+from vllm.config import VllmConfig, set_current_vllm_config
+from vllm.distributed import ensure_model_parallel_initialized, init_distributed_environment
+from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.entrypoints.openai.cli_args import make_arg_parser
+from vllm.platforms import current_platform
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+from vllm.v1.worker.workspace import init_workspace_manager, lock_workspace
+
+from afdserve.config import CPU, Device
+from afdserve.errors import ConfigError
+from afdserve.exchange.messages import Identity
+from afdserve.ffn.executor import MAX_BATCH_TOKENS, EagerExecutor, Executor
+from afdserve.logs import log
+from afdserve.vllm_plugin.compat import check_version
+from afdserve.vllm_plugin.configure import check_model, refuse_unsupported
+from afdserve.vllm_plugin.shard import load_shard
+
+MODEL_ARGUMENTS = (
+    "model", "revision", "code_revision", "trust_remote_code", "hf_token", "hf_overrides",
+    "hf_config_path", "config_format", "model_impl", "runner", "convert", "dtype", "quantization",
+    "load_format", "download_dir", "ignore_patterns", "model_loader_extra_config",
+    "safetensors_load_strategy", "use_tqdm_on_load", "language_model_only", "limit_mm_per_prompt",
+    "moe_backend", "gdn_prefill_backend", "max_model_len",
+)  # fmt: skip
+"""The flags that decide what the experts are. An FFN rank accepts all others and ignores them."""
+
+
+def ffn_config(arguments: list[str], shards: int) -> VllmConfig:
+    """`arguments` are those of `vllm serve`, so both roles can be given the same."""
+    check_version()
+    parsed = make_arg_parser(FlexibleArgumentParser(prog="afd ffn")).parse_args(arguments)
+    parsed.model = parsed.model_tag or parsed.model
+    given = AsyncEngineArgs.from_cli_args(parsed)
+    refuse_unsupported(given)
+    args = AsyncEngineArgs(
+        **{name: getattr(given, name) for name in MODEL_ARGUMENTS},
+        enforce_eager=True,
+        max_num_batched_tokens=MAX_BATCH_TOKENS,
+    )
+    vllm_config = args.create_engine_config()
+    check_model(vllm_config, shards)
+    kernels = vllm_config.kernel_config
+    if kernels.moe_backend == "auto" and vllm_config.model_config.quantization in (None, "fp8"):
+        kernels.moe_backend = "triton"  # It takes a map of the experts held; not every kernel does.
+    return vllm_config
+
+
+def open_device(device: Device) -> torch.device:
+    if (device == CPU) != current_platform.is_cpu():
+        raise ConfigError(
+            f"The FFN rank was given device {device}, but vLLM runs on "
+            f"{current_platform.device_type}. If VLLM_PLUGINS is set, add afd to it."
+        )
+    if device == CPU:
+        return torch.device(CPU)
+    opened = torch.device(current_platform.device_type, int(device))
+    current_platform.set_device(opened)
+    return opened
+
+
+@contextlib.contextmanager
+def ffn_executor(
+    vllm_config: VllmConfig,
+    shard: int,
+    shards: int,
+    device: torch.device,
+    on_identity: Callable[[Identity], None],
+) -> Iterator[Executor]:
+    identities: list[Identity] = []
+
+    def identified(identity: Identity) -> None:
+        identities.append(identity)
+        on_identity(identity)
+
+    with set_current_vllm_config(vllm_config), torch.no_grad():
+        # Model code asks for its parallel groups even when each holds one rank.
+        with tempfile.TemporaryDirectory() as folder:
+            init_distributed_environment(1, 0, f"file://{folder}/store", device.index or 0, "gloo")
+            ensure_model_parallel_initialized(1, 1, backend="gloo")
+        init_workspace_manager(device)
+        started = time.monotonic()
+        try:
+            layers = load_shard(vllm_config, shard, shards, device, identified)
+        except torch.OutOfMemoryError:
+            raise ConfigError(
+                f"Shard {shard} of {shards} does not fit on {device}. Use more FFN ranks, or "
+                "--ffn-devices cpu."
+            ) from None
+        held = layers[0].held
+        log.info(
+            "Loaded experts %d to %d of %d layers on %s in %.1f s",
+            held.start, held.stop - 1, len(layers), device, time.monotonic() - started,
+        )  # fmt: skip
+        forwards = [layer.forward for layer in layers]
+        executor: Executor
+        if device.type == "cuda":
+            from afdserve.ffn.cuda_executor import CudaExecutor
+
+            executor = CudaExecutor(forwards, held, identities[0], device)
+            with torch.inference_mode():
+                executor.warm_up()
+                lock_workspace()
+                executor.capture()
+        else:
+            executor = EagerExecutor(forwards, held, device)
+        gc.collect()
+        gc.freeze()
+        yield executor

@@ -1,0 +1,121 @@
+"""Dual-batch overlap: the model runs twice, on two halves that take turns at the seam.
+
+Only one half runs at a time, and both use one stream. So when a half has posted a layer, the
+other half's attention is queued before the first one's wait, and fills it.
+"""
+
+import contextlib
+import dataclasses
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils._pytree import tree_map
+from vllm.config import CUDAGraphMode
+from vllm.forward_context import get_forward_context, override_forward_context
+
+
+class Halves(NamedTuple):
+    """One layer's attention metadata for a split step. The second half begins at token `cut`."""
+
+    cut: int
+    metadata: tuple[Any, Any]
+
+
+class Turns:
+    """Runs two functions, the second on a helper thread, passing control at each `switch`."""
+
+    def __init__(self) -> None:
+        self.current = 0
+        self._running = [False, False]
+        self._batons = [threading.Semaphore(0), threading.Semaphore(0)]
+        # One lasting thread, so that its cuBLAS handle exists before any capture.
+        self._helper = ThreadPoolExecutor(1, "afd-half")
+
+    def switch(self) -> None:
+        """Let the other half run until it switches or ends. Does nothing in an unsplit step."""
+        own = self.current
+        if self._running[1 - own]:
+            with override_forward_context(None):
+                self._hand_over()
+                self._batons[own].acquire()
+
+    def _hand_over(self) -> None:
+        self.current = 1 - self.current
+        self._batons[self.current].release()
+
+    def run(self, first: Callable[[], Any], second: Callable[[], Any]) -> tuple[Any, Any]:
+        def helper() -> Any:
+            self._batons[1].acquire()
+            try:
+                return second()
+            finally:
+                self._running[1] = False
+                self._hand_over()
+
+        self._running = [True, True]
+        future = self._helper.submit(helper)
+        try:
+            result = first()
+        finally:
+            self._running[0] = False
+            self.switch()
+        return result, future.result()
+
+
+def _like_this_thread(device: torch.device) -> Callable[[], contextlib.ExitStack]:
+    """Carries torch's thread-local state to another thread."""
+    inference, grad = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
+    stream = torch.cuda.current_stream() if device.type == "cuda" else None
+
+    def enter() -> contextlib.ExitStack:
+        stack = contextlib.ExitStack()
+        stack.enter_context(torch.inference_mode(inference))
+        stack.enter_context(torch.set_grad_enabled(grad))
+        if stream is not None:
+            torch.cuda.set_device(device)
+            torch.cuda.set_stream(stream)
+        return stack
+
+    return enter
+
+
+class SplittingModel:
+    """Stands in for the model, and runs it in halves when a step's metadata comes in `Halves`."""
+
+    def __init__(self, model: torch.nn.Module, turns: Turns) -> None:
+        self.unsplit, self._turns = model, turns
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.unsplit, name)
+
+    def __call__(self, **inputs: Any) -> Any:
+        whole = get_forward_context()
+        sample = next(iter(whole.attn_metadata.values()), None) if whole.attn_metadata else None
+        if not isinstance(sample, Halves):
+            return self.unsplit(**inputs)
+        enter = _like_this_thread(inputs["positions"].device)
+
+        def half(index: int, tokens: slice) -> Callable[[], Any]:
+            context = dataclasses.replace(
+                whole,
+                attn_metadata={k: v.metadata[index] for k, v in whole.attn_metadata.items()},
+                slot_mapping={k: v[tokens] for k, v in whole.slot_mapping.items()},
+                cudagraph_runtime_mode=CUDAGraphMode.NONE,
+            )
+            own = {
+                name: value[..., tokens] if name == "positions" else value[tokens]
+                for name, value in inputs.items()
+                if value is not None
+            }
+
+            def forward() -> Any:
+                with enter(), override_forward_context(context):
+                    return self.unsplit(**{**inputs, **own})
+
+            return forward
+
+        outputs = self._turns.run(half(0, slice(sample.cut)), half(1, slice(sample.cut, None)))
+        return tree_map(lambda first, second: torch.cat([first, second]), *outputs)

@@ -1,0 +1,47 @@
+"""Unquantised experts on devices where we supply the kernel, as a vLLM quantisation method."""
+
+from typing import Any
+
+import torch
+from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
+    UnquantizedFusedMoEMethod,
+)
+
+from afdserve.errors import ConfigError
+from afdserve.experts.cpu import CpuExperts
+from afdserve.experts.reference import ExpertWeights
+
+
+class PlainMethod(UnquantizedFusedMoEMethod):
+    """Keeps vLLM's parameters and loading, and its routers, which its CPU kernel would bypass."""
+
+    is_monolithic = False
+    supports_internal_mk = True
+
+    def process_weights_after_loading(self, layer: RoutedExperts) -> None:
+        if any(x is not None for x in (layer.swiglu_limit, layer.swiglu_alpha, layer.swiglu_beta)):
+            raise ConfigError("Experts with a clamped or scaled SwiGLU need a GPU.")
+        weights = ExpertWeights(
+            up=layer.w13_weight.data,
+            down=layer.w2_weight.data,
+            up_bias=layer.w13_bias.data if self.moe.has_bias else None,
+            down_bias=layer.w2_bias.data if self.moe.has_bias else None,
+            activation=layer.activation.value,
+            weight_on_input=layer.apply_router_weight_on_input,
+        )
+        self._experts = CpuExperts(weights)
+        # The kernel may hold a narrower copy, and these would keep the original alive.
+        layer.w13_weight.data = layer.w2_weight.data = weights.up.new_empty(0)
+
+    def apply(
+        self,
+        layer: RoutedExperts,
+        x: torch.Tensor,
+        topk_weights: torch.Tensor,
+        topk_ids: torch.Tensor,
+        **unused: Any,
+    ) -> torch.Tensor:
+        if layer.use_ep:
+            topk_ids = layer.expert_map[topk_ids]
+        return self._experts(x, topk_ids, topk_weights.float())

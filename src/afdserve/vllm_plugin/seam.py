@@ -1,0 +1,101 @@
+"""The seam: vLLM's `RoutedExperts`, replaced by a layer that has no weights and calls the service.
+
+The router, shared experts and everything else stay in vLLM's own model code.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from vllm.model_executor.custom_op import op_registry_oot
+from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
+from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+from vllm.model_executor.layers.fused_moe.runner.shared_experts import SharedExpertsOrder
+
+from afdserve.exchange.client import Exchange
+from afdserve.vllm_plugin.micro_batches import Turns
+from afdserve.vllm_plugin.survey import refuse_online_quantization
+
+
+def replace_routed_experts(replacement: type[RoutedExperts]) -> None:
+    """From now on, vLLM builds `replacement` wherever a model asks for `RoutedExperts`."""
+    if op_registry_oot.get(RoutedExperts.__name__) is not replacement:
+        op_registry_oot.pop(RoutedExperts.__name__, None)
+        RoutedExperts.register_oot(replacement)
+
+
+@dataclass
+class Seam:
+    """What all the expert layers of an attention rank share."""
+
+    exchange: Exchange
+    turns: Turns
+    rehearsing: bool = False
+    """During vLLM's dummy runs. They send nothing, unless they are being captured."""
+
+
+class RemoteMethod(FusedMoEMethodBase):
+    """vLLM's name for how a layer computes: here, by a request to the FFN ranks."""
+
+    supports_internal_mk = True
+    mk_can_overlap_shared_experts = True
+    topk_indices_dtype = torch.int32
+
+    def create_weights(self, layer: RoutedExperts, *args: Any, **kwargs: Any) -> None:
+        raise NotImplementedError("RemoteExperts makes its placeholders with the real method")
+
+    def get_fused_moe_quant_config(self, layer: RoutedExperts) -> None:
+        return None
+
+    def process_weights_after_loading(self, layer: RoutedExperts) -> None:
+        for name, parameter in list(layer.named_parameters(recurse=False)):
+            if parameter.is_meta:
+                delattr(layer, name)
+
+    def apply(
+        self,
+        layer: "RemoteExperts",
+        x: torch.Tensor,
+        topk_weights: torch.Tensor,
+        topk_ids: torch.Tensor,
+        shared_experts: Any,
+        shared_experts_input: torch.Tensor | None,
+    ) -> torch.Tensor:
+        seam = layer.seam
+
+        def meanwhile() -> None:
+            # In this order, the shared experts' one output slot is never wanted by both halves.
+            seam.turns.switch()
+            if shared_experts is not None:
+                shared_experts(shared_experts_input, SharedExpertsOrder.MK_INTERNAL_OVERLAPPED)
+
+        # Each tensor-parallel rank sends its share; vLLM's all-reduce puts the result together.
+        rank, ranks = self.moe.tp_rank, self.moe.tp_size
+        rows = range(len(x) * rank // ranks, len(x) * (rank + 1) // ranks)
+        if seam.rehearsing and not (x.is_cuda and torch.cuda.is_current_stream_capturing()):
+            rows = range(0)
+        return seam.exchange.compute(
+            layer.index, x, topk_ids, topk_weights,
+            lane=seam.turns.current, rows=rows, meanwhile=meanwhile,
+        )  # fmt: skip
+
+
+class RemoteExperts(RoutedExperts):
+    """Until loading ends it has the real layer's parameters, on the meta device, because model
+    code looks them up by name and sometimes copies into them directly."""
+
+    seam: Seam
+    index: int
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        with torch.device("meta"):
+            super().__init__(*args, **kwargs)
+        refuse_online_quantization(self)
+        self.moe_config.hidden_dim = self.moe_config.hidden_dim_unpadded
+        del self.quant_method
+        self.quant_method = RemoteMethod(self.moe_config)
+
+    def weight_loader(self, *args: Any, **kwargs: Any) -> bool:
+        return True
+
+    weight_loader.supports_moe_loading = True  # type: ignore[attr-defined]

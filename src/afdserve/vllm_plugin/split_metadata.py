@@ -1,0 +1,112 @@
+"""Where to cut a step in two, and attention metadata for each half.
+
+vLLM's own micro-batch metadata is not used: it always cuts in the middle, and allocates tensors
+that a replayed graph would not see.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+from vllm.v1.attention.backend import CommonAttentionMetadata
+
+from afdserve.vllm_plugin.micro_batches import Halves
+
+
+def choose_cut(query_lens: np.ndarray, *, whole_requests: bool) -> int | None:
+    """The token at which the second half begins, or None if a half would be empty.
+
+    A cut that would leave a request a single token on either side moves to that request's
+    edge, because back ends take such a request for a decode and want those first.
+    """
+    edges = np.concatenate([[0], np.cumsum(query_lens)])
+    middle = int(edges[-1]) // 2
+    inner = edges[1:-1]
+    nearest = int(inner[np.abs(inner - middle).argmin()]) if len(inner) else None
+    if whole_requests or np.abs(edges - middle).min() <= 1:
+        return nearest
+    return middle
+
+
+def _half(
+    common: CommonAttentionMetadata, tokens: range, requests: slice, starts_buffer: torch.Tensor
+) -> CommonAttentionMetadata:
+    edges = slice(requests.start, requests.stop + 1)
+    starts_cpu = (common.query_start_loc_cpu[edges] - tokens.start).clamp_(0, len(tokens))
+    starts = starts_buffer[: len(starts_cpu)]
+    torch.sub(common.query_start_loc[edges], tokens.start, out=starts).clamp_(0, len(tokens))
+    beyond = max(int(common.query_start_loc_cpu[requests.stop]) - tokens.stop, 0)
+
+    def of_requests(values: torch.Tensor | None) -> torch.Tensor | None:
+        return None if values is None else values[requests]
+
+    def lengths(values: torch.Tensor | None) -> torch.Tensor | None:
+        """The last request must not attend to its tokens that are in the next half."""
+        part = of_requests(values)
+        if part is not None and beyond:
+            part = part.clone()
+            part[-1] -= beyond
+        return part
+
+    positions = common.positions
+    return common.replace(
+        query_start_loc=starts,
+        query_start_loc_cpu=starts_cpu,
+        num_reqs=len(starts_cpu) - 1,
+        num_actual_tokens=len(tokens),
+        max_query_len=int(starts_cpu.diff().max()),
+        seq_lens=lengths(common.seq_lens),
+        seq_lens_cpu_upper_bound=lengths(common.seq_lens_cpu_upper_bound),
+        _seq_lens_cpu=lengths(common._seq_lens_cpu),
+        _num_computed_tokens_cpu=None,
+        _num_computed_tokens_cache=None,
+        _token_to_req_indices_cache=None,
+        block_table_tensor=common.block_table_tensor[requests],
+        slot_mapping=common.slot_mapping[tokens.start : tokens.stop],
+        positions=None if positions is None else positions[tokens.start : tokens.stop],
+        is_prefilling=of_requests(common.is_prefilling),
+        rswa_prefix_lens=of_requests(common.rswa_prefix_lens),
+    )
+
+
+class SplitBuilder:
+    """Stands in for an attention group's metadata builder during a split step.
+
+    Each half has a real builder and a buffer of its own, since graphs read them in place.
+    """
+
+    supports_update_block_table = False
+
+    def __init__(self, builders: list[Any], max_requests: int, device: torch.device) -> None:
+        self.cut = 0
+        self._builders = builders
+        self._starts = [
+            torch.zeros(max_requests + 1, dtype=torch.int32, device=device) for _ in builders
+        ]
+
+    def _halves(self, common: CommonAttentionMetadata) -> list[CommonAttentionMetadata]:
+        edges = common.query_start_loc_cpu.numpy()
+        first = slice(0, int(np.searchsorted(edges, self.cut, "left")))
+        second = slice(int(np.searchsorted(edges, self.cut, "right")) - 1, common.num_reqs)
+        return [
+            _half(common, range(self.cut), first, self._starts[0]),
+            _half(common, range(self.cut, common.num_actual_tokens), second, self._starts[1]),
+        ]
+
+    def build(self, common_prefix_len: int, common_attn_metadata: Any) -> Halves:
+        first, second = (
+            builder.build(common_prefix_len=0, common_attn_metadata=half)
+            for builder, half in zip(
+                self._builders, self._halves(common_attn_metadata), strict=True
+            )
+        )
+        return Halves(self.cut, (first, second))
+
+    def build_for_cudagraph_capture(self, common_attn_metadata: Any) -> Halves:
+        first, second = (
+            builder.build_for_cudagraph_capture(half)
+            for builder, half in zip(
+                self._builders, self._halves(common_attn_metadata), strict=True
+            )
+        )
+        return Halves(self.cut, (first, second))

@@ -1,0 +1,82 @@
+"""What a built model says about its experts: the layers, and the identity both sides compare."""
+
+from pathlib import Path
+from typing import TypeVar
+
+from torch import nn
+from vllm.config import VllmConfig
+from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+from vllm.model_executor.model_loader import get_model_loader
+from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
+
+from afdserve.errors import ConfigError
+from afdserve.exchange.messages import MAX_LAYERS, Identity
+from afdserve.fingerprint import fingerprint
+from afdserve.vllm_plugin import SEEDED_FORMAT
+from afdserve.vllm_plugin.compat import hook
+
+Layer = TypeVar("Layer", bound=RoutedExperts)
+
+
+def expert_layers(model: nn.Module, kind: type[Layer]) -> list[Layer]:
+    """The model's expert layers in order, provided that the seam replaced every one."""
+    layers = [module for module in model.modules() if isinstance(module, RoutedExperts)]
+    escaped = sorted({type(layer).__name__ for layer in layers if not isinstance(layer, kind)})
+    if escaped or not layers:
+        how = f"its own {', '.join(escaped)}" if escaped else "code of its own"
+        raise ConfigError(
+            f"{type(model).__name__} computes its experts with {how}, not with vLLM's "
+            "RoutedExperts, so they cannot be split off. Serve it with plain vLLM."
+        )
+    if len(layers) > MAX_LAYERS:
+        raise ConfigError(f"{len(layers)} expert layers are more than the limit, {MAX_LAYERS}.")
+    return layers  # type: ignore[return-value]
+
+
+def _checkpoint(vllm_config: VllmConfig) -> str:
+    model, load = vllm_config.model_config, vllm_config.load_config
+    if load.load_format in ("dummy", SEEDED_FORMAT):
+        return f"{load.load_format} weights"
+    loader = get_model_loader(load)
+    if isinstance(loader, DefaultModelLoader):
+        _, files, _ = hook(loader, "_prepare_weights")(
+            model.model, None, model.revision, True, None
+        )
+    else:
+        files = list(Path(model.model).glob("*.safetensors"))
+    if not files:
+        raise ConfigError(
+            f"--load-format {load.load_format} gives no files to fingerprint, so the two sides "
+            "could not check that they hold the same weights. Load from a local folder."
+        )
+    return fingerprint(map(Path, files))
+
+
+def identify(vllm_config: VllmConfig, layers: list[Layer]) -> Identity:
+    shapes = {
+        (moe.hidden_dim_unpadded, moe.num_experts, moe.experts_per_token)
+        for moe in (layer.moe_config for layer in layers)
+    }
+    if len(shapes) > 1:
+        raise ConfigError(
+            f"The model's expert layers differ in (width, experts, top-k): {sorted(shapes)}. "
+            "AFD needs them alike; serve it with plain vLLM."
+        )
+    hidden_size, experts, top_k = shapes.pop()
+    return Identity(
+        checkpoint=_checkpoint(vllm_config),
+        dtype=str(vllm_config.model_config.dtype).removeprefix("torch."),  # type: ignore[arg-type]
+        quantization=vllm_config.model_config.quantization,
+        hidden_size=hidden_size,
+        experts=experts,
+        top_k=top_k,
+        layers=tuple(layer.layer_name for layer in layers),
+    )
+
+
+def refuse_online_quantization(layer: RoutedExperts) -> None:
+    if getattr(layer.quant_method, "uses_meta_device", False):
+        raise ConfigError(
+            "AFD cannot quantise experts while loading them. Use a checkpoint that is already "
+            "quantised, and drop --quantization."
+        )

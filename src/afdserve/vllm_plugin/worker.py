@@ -1,0 +1,205 @@
+"""The attention rank's worker: the platform's own worker class, with the seam and the exchange.
+
+`configure` names a worker `<this module>.<the platform's class, with colons for dots>`, and the
+module makes that subclass when vLLM asks for it.
+"""
+
+import contextlib
+import functools
+import os
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from vllm.config import CompilationMode
+from vllm.utils.import_utils import resolve_obj_by_qualname
+from vllm.v1.outputs import AsyncModelRunnerOutput
+
+from afdserve.errors import ERROR_PREFIX, AfdError, ConfigError
+from afdserve.exchange.client import Exchange
+from afdserve.exchange.nixl_agent import check_interface
+from afdserve.ffn.rank import device_id
+from afdserve.logs import log
+from afdserve.vllm_plugin.compat import data_parallel
+from afdserve.vllm_plugin.compat.construction import on_construction
+from afdserve.vllm_plugin.compat.opaque_moe import make_opaque
+from afdserve.vllm_plugin.configure import settings_of
+from afdserve.vllm_plugin.micro_batches import Turns
+from afdserve.vllm_plugin.runner import AttentionRunner
+from afdserve.vllm_plugin.seam import RemoteExperts, Seam, replace_routed_experts
+from afdserve.vllm_plugin.survey import expert_layers, identify
+
+SHARED_CARD_KV_FRACTION = 0.6
+Base: Any = object
+
+
+def __getattr__(name: str) -> type:
+    if ":" not in name:
+        raise AttributeError(name)
+    return _worker_class(name.replace(":", "."))
+
+
+@functools.cache
+def _worker_class(base_name: str) -> type:
+    base = resolve_obj_by_qualname(base_name)
+    return type(f"Afd{base.__name__}", (AttentionWorker, base), {})
+
+
+@contextlib.contextmanager
+def _reported() -> Iterator[None]:
+    """vLLM buries a worker's exception in tracebacks, so say it on a line of its own first."""
+    try:
+        yield
+    except AfdError as error:
+        print(f"{ERROR_PREFIX}{error}", file=sys.stderr, flush=True)
+        raise
+
+
+def _exit_now(reason: str) -> None:
+    print(f"{ERROR_PREFIX}{reason}", file=sys.stderr, flush=True)
+    os._exit(1)
+
+
+class CheckedOutput(AsyncModelRunnerOutput):
+    """Tokens that are released only if every answer behind them was whole."""
+
+    def __init__(self, output: AsyncModelRunnerOutput, exchange: Exchange) -> None:
+        self._output, self._exchange = output, exchange
+
+    def get_output(self) -> Any:
+        output = self._output.get_output()
+        with _reported():
+            self._exchange.check()
+        return output
+
+
+class AttentionWorker(Base):
+    afd_seam: Seam | None = None
+
+    def __init__(self, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
+        data_parallel.restore(vllm_config.model_config)
+        self.afd_config = settings_of(vllm_config)
+        super().__init__(vllm_config, *args, **kwargs)
+        replace_routed_experts(RemoteExperts)
+
+    def init_device(self) -> None:
+        cache, config = self.cache_config, self.afd_config
+        devices = [*config.attention_devices, *config.ffn_devices]
+        shares = any(devices.count(device) > 1 for device in config.attention_devices)
+        if shares and self.device_config.device_type == "cuda":
+            # vLLM would insist that most of the card is free. The cache is sized below instead.
+            self.afd_utilization = cache.gpu_memory_utilization
+            cache.gpu_memory_utilization = min(cache.gpu_memory_utilization, 0.01)
+        super().init_device()
+
+    def _afd_inspect(self, model: nn.Module) -> None:
+        if self.afd_seam is not None:
+            if any(isinstance(module, RemoteExperts) for module in model.modules()):
+                raise ConfigError(
+                    "The draft model has routed experts, which FFN ranks do not serve. Use n-gram "
+                    "speculation or a dense draft model."
+                )
+            return
+        config, parallel = self.afd_config, self.parallel_config
+        layers = expert_layers(model, RemoteExperts)
+        check_interface(config.connector_extra_config.network_interface)
+        exchange = Exchange(
+            config,
+            identify(self.vllm_config, layers),
+            parallel.data_parallel_index * parallel.tensor_parallel_size + self.rank,
+            self.device,
+            lane_count=2 if config.enable_dbo else 1,
+            max_tokens=self.scheduler_config.max_num_batched_tokens,
+        )
+        if parallel.tensor_parallel_size > 1 and not exchange.rings:
+            # Released without an answer, this rank would feed an all-reduce whose other ranks
+            # know nothing of the failure.
+            exchange.before_release = _exit_now
+        self.afd_seam = Seam(exchange, Turns())
+        for index, layer in enumerate(layers):
+            layer.seam, layer.index = self.afd_seam, index
+        compiled = self.compilation_config.mode != CompilationMode.NONE
+        if compiled and (exchange.collective or self.device.type == "cpu"):
+            make_opaque(model)
+
+    def load_model(self, *args: Any, **kwargs: Any) -> None:
+        with _reported():
+            with on_construction(self._afd_inspect):
+                super().load_model(*args, **kwargs)
+            if self.afd_seam is None:
+                raise ConfigError(
+                    f"--load-format {self.load_config.load_format} builds the model in its own "
+                    "way, which AFD cannot check. Use the default format."
+                )
+            exchange = self.afd_seam.exchange
+            exchange.connect()
+        AttentionRunner.extend(self.model_runner, self.afd_seam)
+        weights = sum(p.nbytes for p in self.model_runner.get_model().parameters())
+        log.info(
+            "Attention rank %d holds %.2f GiB of weights", exchange.caller.rank, weights / 2**30
+        )
+        if not exchange.rings and not exchange.collective:
+            self._afd_compile_lanes(exchange)
+
+    def _afd_compile_lanes(self, exchange: Exchange) -> None:
+        """Send each lane a request of padding alone, so that its kernels load before capture."""
+        identity = exchange.identity
+        with self.device:
+            hidden = torch.zeros(1, identity.hidden_size, dtype=self.model_config.dtype)
+            routing = torch.zeros(1, identity.top_k)
+        for index, lane in enumerate(exchange.lanes):
+            lane.set_padding(1, 0)
+            exchange.ring()
+            exchange.compute(0, hidden, routing, routing, lane=index)
+            lane.set_padding(0, 0)
+        torch.cuda.synchronize()
+        exchange.check()
+
+    def determine_available_memory(self) -> int:
+        assert self.afd_seam is not None
+        cache, config = self.cache_config, self.afd_config
+        if self.device.type == "cuda" and cache.kv_cache_memory_bytes is None:
+            own, links = device_id(self.device), self.afd_seam.exchange.links
+            sharers = max(config.attention_devices.count(self.device.index), 1)
+            beside_ffn = any(link.welcome and link.welcome.device_id == own for link in links)
+            if beside_ffn or hasattr(self, "afd_utilization"):
+                # vLLM's profiling assumes that nobody else allocates on the card meanwhile.
+                free, total = torch.cuda.mem_get_info(self.device)
+                limit = total * getattr(self, "afd_utilization", cache.gpu_memory_utilization)
+                cache.kv_cache_memory_bytes = int(
+                    min(free * SHARED_CARD_KV_FRACTION / sharers, limit)
+                )
+                log.info(
+                    "This GPU is shared, so the KV cache gets %.1f GiB. "
+                    "--kv-cache-memory-bytes overrides that.",
+                    cache.kv_cache_memory_bytes / 2**30,
+                )
+        return int(super().determine_available_memory())
+
+    def compile_or_warm_up_model(self) -> Any:
+        result = super().compile_or_warm_up_model()
+        assert self.afd_seam is not None
+        self.afd_seam.exchange.ready = True
+        return result
+
+    def _afd_checked(self, output: Any) -> Any:
+        assert self.afd_seam is not None
+        if isinstance(output, AsyncModelRunnerOutput):
+            return CheckedOutput(output, self.afd_seam.exchange)
+        self.afd_seam.exchange.check()
+        return output
+
+    def execute_model(self, *args: Any, **kwargs: Any) -> Any:
+        with _reported():
+            return self._afd_checked(super().execute_model(*args, **kwargs))
+
+    def sample_tokens(self, *args: Any, **kwargs: Any) -> Any:
+        with _reported():
+            return self._afd_checked(super().sample_tokens(*args, **kwargs))
+
+    def shutdown(self) -> None:
+        if self.afd_seam is not None:
+            self.afd_seam.exchange.close()
+        super().shutdown()
