@@ -66,7 +66,9 @@ def check_devices(devices: Sequence[Device], found: Accelerators) -> None:
 
 def cpu_environment(*, beside_accelerators: bool) -> dict[str, str]:
     """What makes a vLLM process use the CPU whatever else the host has."""
-    return {FORCE_CPU: KEEP_DTYPE if beside_accelerators else "1", "CUDA_VISIBLE_DEVICES": "-1"}
+    forced = {FORCE_CPU: KEEP_DTYPE if beside_accelerators else "1", "CUDA_VISIBLE_DEVICES": "-1"}
+    # vllm-ascend always claims the platform, and vLLM refuses two plugins that do.
+    return {**forced, "VLLM_PLUGINS": "afd"} if find_spec("vllm_ascend") else forced
 
 
 def share_cpu_cores(environment: MutableMapping[str, str]) -> None:

@@ -87,6 +87,10 @@ def adjust_arguments(args: Any, config: AfdConfig) -> None:
         settings.pop("afd_connector", None)
         settings["connector"] = "collective"
     args.additional_config = {**args.additional_config, "afd": settings}
+    if current_platform.device_type == "npu":
+        from afdserve.vllm_plugin import ascend
+
+        ascend.adjust_arguments(args, config)
     if settings.get("enable_dbo"):
         args.disable_cascade_attn = True
     # The FFN ranks are the expert parallelism; here it would only switch on sequence parallelism.
@@ -121,6 +125,10 @@ def adjust_config(vllm_config: VllmConfig) -> None:
         _keep_exchange_out_of_graphs(vllm_config)
     if config.attention_devices and not current_platform.is_cpu():
         _assign_devices(vllm_config, config)
+    if current_platform.device_type == "npu":
+        from afdserve.vllm_plugin import ascend
+
+        ascend.check_config(vllm_config)
     if not parallel.worker_cls.startswith(WORKER_MODULE):
         parallel.worker_cls = f"{WORKER_MODULE}.{parallel.worker_cls.replace('.', ':')}"
     if parallel.data_parallel_size > 1:

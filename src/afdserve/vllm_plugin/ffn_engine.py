@@ -87,6 +87,10 @@ def ffn_executor(
             init_distributed_environment(1, 0, f"file://{folder}/store", device.index or 0, "gloo")
             ensure_model_parallel_initialized(1, 1, backend="gloo")
         init_workspace_manager(device)
+        if device.type == "npu":
+            from afdserve.vllm_plugin import ascend
+
+            ascend.prepare_ffn_rank(vllm_config)
         started = time.monotonic()
         try:
             layers = load_shard(vllm_config, shard, shards, device, identified)

@@ -30,7 +30,10 @@ class PlainMethod(UnquantizedFusedMoEMethod):
             activation=layer.activation.value,
             weight_on_input=layer.apply_router_weight_on_input,
         )
-        self._experts = CpuExperts(weights)
+        kernel: Any = CpuExperts
+        if weights.up.device.type == "npu":
+            from afdserve.experts.npu import NpuExperts as kernel
+        self._experts = kernel(weights)
         # The kernel may hold a narrower copy, and these would keep the original alive.
         layer.w13_weight.data = layer.w2_weight.data = weights.up.new_empty(0)
 

@@ -125,6 +125,8 @@ class AttentionRunner(Base):
                 del group.metadata_builders[0]
 
     def _model_forward(self, *args: Any, **kwargs: Any) -> Any:
+        if self.afd_seam.rehearsing and self.device.type == "npu":
+            return super()._model_forward(*args, **kwargs)  # Its dummy runs come this way too.
         exchange, step = self.afd_seam.exchange, self.afd_step
         counters, split = exchange.counters, step.cut is not None
         counters.steps += 1

@@ -104,6 +104,10 @@ class AttentionWorker(Base):
             return
         config, parallel = self.afd_config, self.parallel_config
         layers = expert_layers(model, RemoteExperts)
+        if self.device.type == "npu":
+            from afdserve.vllm_plugin import ascend
+
+            ascend.restore_seam(model)
         check_interface(config.connector_extra_config.network_interface)
         exchange = Exchange(
             config,

@@ -1,0 +1,163 @@
+"""What differs under vllm-ascend: its settings, the seam under its MoE runner, and FFN start-up.
+
+vllm-ascend is imported inside functions, because it must be the one to import itself first.
+"""
+
+import os
+from importlib.metadata import version
+from typing import Any
+
+import torch
+from vllm.config import CUDAGraphMode, VllmConfig
+from vllm.model_executor.custom_op import op_registry_oot
+
+from afdserve.config import CPU, AfdConfig
+from afdserve.errors import ConfigError
+from afdserve.logs import log
+from afdserve.vllm_plugin.compat import ascend_runner
+from afdserve.vllm_plugin.seam import RemoteExperts, RemoteMethod
+
+CHECKED_VERSION = "0.26.0rc1"
+WORKER = "NPUWorker"
+META_UNSAFE_OP = "DeepseekScalingRotaryEmbedding"
+"""vllm-ascend's version fills a table on the NPU from tensors on the default device."""
+
+UNSUPPORTED_SETTINGS = {
+    "enable_flashcomm1": "it is sequence parallelism",
+    "mix_placement": "shared experts stay on the attention side",
+    "eplb_config.dynamic_eplb": "FFN ranks hold fixed shards",
+    "eplb_config.expert_map_path": "FFN ranks hold fixed shards",
+    "finegrained_tp_config": "it ties data-parallel ranks together",
+    "xlite_graph_config.enabled": "it runs the model without vLLM's layers",
+}
+"""Keys of --additional-config that vllm-ascend reads."""
+
+
+def _is_set(settings: dict[str, Any], path: str) -> bool:
+    value: Any = settings
+    for key in path.split("."):
+        value = (value or {}).get(key)
+    return any(value.values()) if isinstance(value, dict) else bool(value)
+
+
+def adjust_arguments(args: Any, config: AfdConfig) -> None:
+    """An attention rank's `EngineArgs`, before vllm-ascend draws conclusions from them."""
+    for path, reason in UNSUPPORTED_SETTINGS.items():
+        if _is_set(args.additional_config, path):
+            raise ConfigError(
+                f"{path} cannot work with AFD: {reason}. Drop it from --additional-config."
+            )
+    if os.environ.get("VLLM_ASCEND_ENABLE_FLASHCOMM1", "0") != "0":
+        raise ConfigError(
+            "Sequence parallelism does not work with AFD. Unset VLLM_ASCEND_ENABLE_FLASHCOMM1."
+        )
+    if args.enable_return_routed_experts:
+        raise ConfigError(
+            "--enable-return-routed-experts does not work with AFD on Ascend. Drop the flag."
+        )
+    npus = [device for device in (*config.attention_devices, *config.ffn_devices) if device != CPU]
+    if shared := [device for device in npus if npus.count(device) > 1]:
+        raise ConfigError(
+            f"Two ranks are on NPU {shared[0]}, and HCCL needs one for each. Give them different "
+            "devices, or use --ffn-devices cpu."
+        )
+
+    compilation = args.compilation_config
+    # Asked for full graphs, vllm-ascend drops the splitting ops and captures inside its compiler.
+    asked = compilation.cudagraph_mode
+    if asked is not None and asked.has_full_cudagraphs():
+        compilation.cudagraph_mode = CUDAGraphMode.PIECEWISE
+        log.info("HCCL stays outside graphs, so cudagraph_mode %s becomes PIECEWISE.", asked.name)
+    compilation.splitting_ops = compilation.splitting_ops or None
+    # With torch 2.10 this would pass our op a placeholder instead of the layer's name.
+    compilation.fast_moe_cold_start = False
+
+
+def check_config(vllm_config: VllmConfig) -> None:
+    """An attention rank's configuration, once vllm-ascend has completed it."""
+    if quantization := vllm_config.model_config.quantization:
+        raise ConfigError(
+            f"AFD on Ascend has no kernel for experts quantised with {quantization}. Use an "
+            "unquantised checkpoint."
+        )
+    worker = vllm_config.parallel_config.worker_cls
+    if not worker.endswith(WORKER):
+        raise ConfigError(
+            f"AFD on Ascend needs vllm-ascend's {WORKER}, and this would run {worker}. Use an "
+            "Atlas A2 or later, without --worker-cls."
+        )
+    if (installed := version("vllm-ascend")) != CHECKED_VERSION:
+        log.warning(
+            "afdserve is written for vllm-ascend %s, and this is %s.", CHECKED_VERSION, installed
+        )
+
+
+class AscendRemoteMethod(RemoteMethod):
+    """vllm-ascend's runner leaves routing to the method, and runs the shared experts after it."""
+
+    def __init__(self, moe: Any, tid2eid: torch.Tensor | None) -> None:
+        super().__init__(moe)
+        self._tid2eid = tid2eid
+
+    def apply(  # type: ignore[override]
+        self,
+        *,
+        layer: RemoteExperts,
+        x: torch.Tensor,
+        router_logits: torch.Tensor,
+        top_k: int,
+        renormalize: bool,
+        use_grouped_topk: bool,
+        num_experts: int,
+        topk_group: int | None,
+        num_expert_group: int | None,
+        custom_routing_function: Any,
+        scoring_func: str,
+        routed_scaling_factor: float,
+        e_score_correction_bias: torch.Tensor | None,
+        **for_local_experts: Any,
+    ) -> Any:
+        from vllm_ascend.ops.fused_moe.experts_selector import select_experts
+        from vllm_ascend.ops.fused_moe.moe_comm_method import FusedExpertsResult
+
+        weights, ids = select_experts(
+            x,
+            router_logits,
+            top_k,
+            use_grouped_topk=use_grouped_topk,
+            renormalize=renormalize,
+            num_experts=num_experts,
+            topk_group=topk_group,
+            num_expert_group=num_expert_group,
+            custom_routing_function=custom_routing_function,
+            scoring_func=scoring_func,
+            routed_scaling_factor=routed_scaling_factor,
+            e_score_correction_bias=e_score_correction_bias,
+            tid2eid=self._tid2eid,
+        )
+        return FusedExpertsResult(routed_out=super().apply(layer, x, weights, ids, None, None))
+
+
+def restore_seam(model: torch.nn.Module) -> None:
+    """Call before weights load. Each runner gave its layer a method that computes locally."""
+    from vllm_ascend.ops.fused_moe.fused_moe import AscendMoERunner
+
+    for runner in model.modules():
+        if isinstance(runner, AscendMoERunner):
+            layer = runner.routed_experts
+            del layer.quant_method  # It is a submodule, and ours is not.
+            layer.quant_method = AscendRemoteMethod(layer.moe_config, runner.tid2eid)
+
+
+def prepare_ffn_rank(vllm_config: VllmConfig) -> None:
+    """What vllm-ascend's worker does before it builds a model, as far as the meta device allows.
+
+    Call it once vLLM's parallel groups exist, so that they stay on Gloo.
+    """
+    from vllm_ascend.utils import adapt_patch, register_ascend_customop
+
+    adapt_patch()
+    # Its attention back ends can only be constructed by its own layers.
+    register_ascend_customop(vllm_config)
+    op_registry_oot.pop(META_UNSAFE_OP, None)
+    ascend_runner.install()
