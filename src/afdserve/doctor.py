@@ -1,0 +1,441 @@
+"""`afd doctor`: everything that would stop a deployment or the end-to-end gate, found at once.
+
+The gate runs the same checks before it starts a server. Nothing here imports torch or vLLM.
+"""
+
+import argparse
+import http.client
+import json
+import os
+import platform
+import re
+import subprocess
+import sys
+import urllib.error
+import urllib.request
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from importlib import metadata
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import psutil
+
+from afdserve import __version__
+from afdserve.config import CPU, DEFAULT_HOST, DEFAULT_PORT, Device, Endpoint, parse_devices
+from afdserve.devices import VISIBLE_DEVICES, Accelerators, check_devices, find_accelerators
+from afdserve.errors import ConfigError
+from afdserve.ports import check_free
+from afdserve.vllm_plugin.compat import TESTED_VERSIONS
+
+DEFAULT_HUB = "https://huggingface.co"
+HUB_TIMEOUT_S = 10.0
+GSM8K = "openai/gsm8k"
+GSM8K_SHOTS = 8
+GIB = 1 << 30
+RANK_BYTES = GIB
+"""The least that a rank needs beside its weights."""
+EXPERT_SHARE = 0.9
+"""Roughly how much of an MoE checkpoint is routed experts."""
+UNKNOWN = "unknown"
+
+
+class Finding(NamedTuple):
+    subject: str
+    level: str
+    """`ok`, `warning` or `problem`. The text of the last two ends with the fix."""
+    text: str
+
+
+class Hardware(NamedTuple):
+    name: str
+    free_bytes: int | None
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What a run asks of this host."""
+
+    backend: str
+    attention: Sequence[Device] = ()
+    ffn: Sequence[Device] = ()
+    unsplit: Sequence[Device] = ()
+    """Devices that hold the whole model between them, while no other rank runs."""
+    ports: Sequence[tuple[int, str]] = ()
+    """Each with the flag that moves it."""
+    model: str | None = None
+    dtype: str = "auto"
+    gsm8k_samples: int | None = None
+    """The fewest test samples needed, or None if GSM8K will not run."""
+    gsm8k_dir: Path | None = None
+
+
+def installed(*distributions: str) -> str | None:
+    """The version of the first of these that is installed."""
+    for name in distributions:
+        try:
+            return metadata.version(name)
+        except metadata.PackageNotFoundError:
+            continue
+    return None
+
+
+def _search(paths: Sequence[Path], pattern: str) -> str:
+    for path in paths:
+        if path.is_file() and (found := re.search(pattern, path.read_text(), re.MULTILINE)):
+            return found[1]
+    return UNKNOWN
+
+
+def versions(backend: str) -> dict[str, str]:
+    found = {"afdserve": __version__, "Python": platform.python_version()}
+    for name in ("vLLM", "torch", "transformers"):
+        found[name] = installed(name) or "not installed"
+    if backend == "gpu":
+        torch = find_spec("torch")
+        built = [Path(torch.origin).with_name("version.py")] if torch and torch.origin else []
+        found["CUDA"] = _search(built, r"^cuda\b.*= *'(.+)'")
+        found["NCCL"] = installed("nvidia-nccl-cu13", "nvidia-nccl-cu12") or UNKNOWN
+    if backend == "npu":
+        toolkit = Path(
+            os.environ.get("ASCEND_HOME_PATH", "/usr/local/Ascend/ascend-toolkit/latest")
+        )
+        found["vllm-ascend"] = installed("vllm-ascend") or "not installed"
+        found["CANN"] = _search(sorted(toolkit.glob("*/ascend_*_install.info")), r"^version=(.+)")
+        found["CAM operators"] = "not used"
+    return found
+
+
+def _gpu(index: int) -> Hardware:
+    import pynvml
+
+    visible = os.environ.get(VISIBLE_DEVICES["gpu"])
+    physical = visible.split(",")[index].strip() if visible else str(index)
+    try:
+        pynvml.nvmlInit()
+        try:
+            if physical.isdecimal():
+                handle = pynvml.nvmlDeviceGetHandleByIndex(int(physical))
+            else:
+                handle = pynvml.nvmlDeviceGetHandleByUUID(physical)
+            free = int(pynvml.nvmlDeviceGetMemoryInfo(handle).free)
+            return Hardware(str(pynvml.nvmlDeviceGetName(handle)), free)
+        finally:
+            pynvml.nvmlShutdown()
+    except pynvml.NVMLError:
+        return Hardware("NVIDIA GPU", None)
+
+
+def _npu(index: int) -> Hardware:
+    ask = (
+        "import torch, torch_npu; "
+        f"print(torch.npu.mem_get_info({index})[0], torch.npu.get_device_name({index}))"
+    )
+    try:
+        answer = subprocess.check_output([sys.executable, "-c", ask], text=True, timeout=120)
+        free, name = answer.splitlines()[-1].split(maxsplit=1)
+        return Hardware(name, int(free))
+    except (subprocess.SubprocessError, ValueError, IndexError):
+        return Hardware("Ascend NPU", None)
+
+
+def hardware(device: Device, found: Accelerators) -> Hardware:
+    if device == CPU:
+        name = _search([Path("/proc/cpuinfo")], r"^model name\s*: (.+)")
+        name = platform.machine() if name == UNKNOWN else name
+        return Hardware(f"{name}, {os.cpu_count()} cores", psutil.virtual_memory().available)
+    if int(device) >= found.count:
+        return Hardware("absent", None)
+    return _gpu(int(device)) if found.backend == "gpu" else _npu(int(device))
+
+
+def read_gsm8k(path: Path) -> list[dict[str, str]]:
+    """The samples of a JSON Lines file. A byte-order mark, CRLF and blank lines change nothing."""
+    fix = f"Point AFD_GSM8K_DIR at a folder with the train.jsonl and test.jsonl of {GSM8K}."
+    try:
+        # Not splitlines(), which also cuts at the Unicode separators inside some questions.
+        lines = path.read_text(encoding="utf-8-sig").split("\n")
+    except (OSError, UnicodeDecodeError) as error:
+        reason = getattr(error, "strerror", None) or "it is not UTF-8"
+        raise ConfigError(f"Cannot read {path}: {reason}. {fix}") from None
+    samples = []
+    for number, line in enumerate(lines, 1):
+        if not line.strip():
+            continue
+        try:
+            row = json.loads(line)
+            whole = isinstance(row["question"], str) and "#### " in row["answer"]
+        except (ValueError, KeyError, TypeError):
+            whole = False
+        if not whole:
+            raise ConfigError(f"Line {number} of {path} is not a question with its answer. {fix}")
+        samples.append({"question": row["question"], "answer": row["answer"]})
+    return samples
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    """Empty unless all of them are there."""
+    index = folder / "model.safetensors.index.json"
+    try:
+        files = [
+            folder / name for name in set(json.loads(index.read_text())["weight_map"].values())
+        ]
+    except (OSError, ValueError, KeyError):
+        files = list(folder.glob("*.safetensors")) or list(folder.glob("*.bin"))
+    return files if all(file.is_file() for file in files) else []
+
+
+def local_model(model: str) -> Path | None:
+    """The folder that holds `model` whole: itself, or its snapshot in the Hugging Face cache."""
+    folder = Path(model)
+    if not folder.is_dir() and _is_hub_name(model) and find_spec("huggingface_hub"):
+        from huggingface_hub import try_to_load_from_cache
+
+        if isinstance(cached := try_to_load_from_cache(model, "config.json"), str):
+            folder = Path(cached).parent
+    return folder if (folder / "config.json").is_file() and _weight_files(folder) else None
+
+
+def _is_hub_name(model: str) -> bool:
+    name = r"\w+([.-]\w+)*"
+    return (
+        re.fullmatch(f"({name}/)?{name}", model, re.ASCII) is not None and not Path(model).exists()
+    )
+
+
+class Hub:
+    """The model hub at `HF_ENDPOINT`. Once it has failed to answer it is not asked again."""
+
+    def __init__(self) -> None:
+        self.url = (os.environ.get("HF_ENDPOINT") or DEFAULT_HUB).rstrip("/")
+        self.offline = os.environ.get("HF_HUB_OFFLINE", "").lower() in ("1", "on", "true", "yes")
+        self.asked = False
+        self.failure = "HF_HUB_OFFLINE is set" if self.offline else None
+
+    def get(self, path: str) -> tuple[int, bytes]:
+        """The status and body; the status is 0 if there was no answer."""
+        self.asked = True
+        if self.failure is not None:
+            return 0, b""
+        try:
+            request = urllib.request.Request(f"{self.url}/{path}")
+            if token := _hub_token():
+                request.add_unredirected_header("Authorization", f"Bearer {token}")
+            with urllib.request.urlopen(request, timeout=HUB_TIMEOUT_S) as response:
+                return response.status, response.read(16 << 20)
+        except urllib.error.HTTPError as error:
+            error.close()
+            return error.code, b""
+        except (OSError, ValueError, http.client.HTTPException) as error:
+            self.failure = str(getattr(error, "reason", error))
+            return 0, b""
+
+
+def _hub_token() -> str | None:
+    if not find_spec("huggingface_hub"):
+        return None
+    from huggingface_hub import get_token
+
+    return get_token()
+
+
+def _check_versions(backend: str) -> Iterator[Finding]:
+    found = versions(backend)
+    yield Finding("versions", "ok", ", ".join(f"{name} {number}" for name, number in found.items()))
+    wanted = {"vLLM": f"vllm=={TESTED_VERSIONS[-1]}", "vllm-ascend": "vllm-ascend"}
+    for name, requirement in wanted.items():
+        if found.get(name) == "not installed":
+            yield Finding("versions", "problem", f"{name} is missing. Install {requirement}.")
+    if found["vLLM"].split("+")[0] not in (*TESTED_VERSIONS, "not installed"):
+        text = f"afdserve is not tested with vLLM {found['vLLM']}. Install {wanted['vLLM']}."
+        yield Finding("versions", "warning", text)
+    if "afd" not in metadata.entry_points(group="vllm.general_plugins").names:
+        text = (
+            "vLLM cannot see the plugin afd. Install afdserve with pip; PYTHONPATH is not enough."
+        )
+        yield Finding("versions", "problem", text)
+
+
+def _check_ports(ports: Sequence[tuple[int, str]]) -> Iterator[Finding]:
+    for port, flag in ports:
+        try:
+            check_free(Endpoint(DEFAULT_HOST, port), flag)
+            yield Finding("ports", "ok", f"{port} is free")
+        except ConfigError as error:
+            yield Finding("ports", "problem", str(error))
+
+
+def _check_model(model: str, hub: Hub) -> tuple[Finding, int]:
+    """Also returns the size of the weights, or 0 if that is not known."""
+    if folder := local_model(model):
+        size = sum(file.stat().st_size for file in _weight_files(folder))
+        return Finding("model", "ok", f"{model} is on this host ({size / GIB:.1f} GiB)"), size
+    if not _is_hub_name(model):
+        text = f"{model} is not a folder with config.json and all its weights. Correct the path."
+        return Finding("model", "problem", text), 0
+    status, body = hub.get(f"api/models/{model}?blobs=true")
+    if status != 200:
+        answer = f"answers {status} for it" if status else "cannot be reached"
+        text = (
+            f"{model} is not on this host, and the hub {answer}. Check the name and your access "
+            "(HF_TOKEN), or give the path of a downloaded copy."
+        )
+        return Finding("model", "problem", text), 0
+    try:
+        files = json.loads(body)["siblings"]
+        size = sum(file["size"] for file in files if file["rfilename"].endswith(".safetensors"))
+    except (ValueError, KeyError, TypeError):
+        size = 0
+    return Finding("model", "ok", f"{model} will be downloaded from {hub.url}"), size
+
+
+def _least_bytes(needs: Needs, weights: int) -> Counter[Device]:
+    if needs.dtype == "float32":
+        weights *= 2  # Checkpoints are published in 16 bits.
+    split: Counter[Device] = Counter()
+    whole: Counter[Device] = Counter()
+    for device in needs.attention:
+        split[device] += RANK_BYTES + int(weights * (1 - EXPERT_SHARE))
+    for device in needs.ffn:
+        split[device] += RANK_BYTES + int(weights * EXPERT_SHARE / len(needs.ffn))
+    for device in needs.unsplit:
+        whole[device] += RANK_BYTES + weights // len(needs.unsplit)
+    return split | whole
+
+
+def _check_devices(needs: Needs, weights: int) -> Iterator[Finding]:
+    found = find_accelerators()
+    if needs.backend not in (CPU, found.backend):
+        text = (
+            f"No {needs.backend.upper()} is visible. Check the driver and "
+            f"{VISIBLE_DEVICES[needs.backend]}, or run on the CPU."
+        )
+        yield Finding("devices", "problem", text)
+        return
+    for device, least in _least_bytes(needs, weights).items():
+        try:
+            check_devices([device], found)
+        except ConfigError as error:
+            yield Finding("devices", "problem", str(error))
+            continue
+        name, free = hardware(device, found)
+        yield Finding("devices", "ok", f"{device}: {name}")
+        if free is None:
+            text = f"The free memory of device {device} cannot be read. Check its driver."
+            yield Finding("memory", "warning", text)
+            continue
+        text = (
+            f"Device {device} needs at least {least / GIB:.1f} GiB and has {free / GIB:.1f} free."
+        )
+        if free < least:
+            fix = "Stop what else uses it, spread the ranks, or choose a smaller model."
+            yield Finding("memory", "problem", f"{text} {fix}")
+        else:
+            yield Finding("memory", "ok", text)
+
+
+def _check_gsm8k(samples: int, folder: Path | None, hub: Hub) -> Iterator[Finding]:
+    missing = [name for name in ("lm-eval", "aiohttp", "tenacity") if not installed(name)]
+    if missing:
+        text = f"GSM8K needs {', '.join(missing)}. Run `pip install 'afdserve[e2e]'`."
+        yield Finding("lm-eval", "problem", text)
+    else:
+        yield Finding("lm-eval", "ok", f"lm-eval {installed('lm-eval')}")
+    if folder is None:
+        status, _ = hub.get(f"api/datasets/{GSM8K}")
+        if status == 200:
+            yield Finding("data", "ok", f"{GSM8K} will be downloaded from {hub.url}")
+        else:
+            answer = f"answers {status} for" if status else "cannot be reached for"
+            fix = "Set AFD_GSM8K_DIR to a folder with train.jsonl and test.jsonl."
+            yield Finding("data", "problem", f"The hub {answer} {GSM8K}. {fix}")
+        return
+    for name, least in (("train.jsonl", GSM8K_SHOTS), ("test.jsonl", samples)):
+        try:
+            count = len(read_gsm8k(folder / name))
+            if count < least:
+                raise ConfigError(
+                    f"{folder / name} has {count} samples, and {least} are needed. Use the whole "
+                    "file, or a lower AFD_GSM8K_LIMIT."
+                )
+            yield Finding("data", "ok", f"{folder / name} has {count} samples")
+        except ConfigError as error:
+            yield Finding("data", "problem", str(error))
+
+
+def examine(needs: Needs) -> list[Finding]:
+    """The hub is asked only for what is not on this host, or if `HF_ENDPOINT` names it."""
+    hub, weights = Hub(), 0
+    findings = [*_check_versions(needs.backend), *_check_ports(needs.ports)]
+    if needs.model is not None:
+        finding, weights = _check_model(needs.model, hub)
+        findings.append(finding)
+    findings += _check_devices(needs, weights)
+    if needs.gsm8k_samples is not None:
+        findings += _check_gsm8k(needs.gsm8k_samples, needs.gsm8k_dir, hub)
+    real = needs.model is not None or needs.gsm8k_samples is not None
+    if real and os.environ.get("HF_ENDPOINT") and not (hub.asked or hub.offline):
+        hub.get("")
+    if hub.asked and hub.failure is not None:
+        text = (
+            f"The hub at {hub.url} cannot be reached: {hub.failure}. Set HF_ENDPOINT to one that "
+            "can, or unset it and use local copies."
+        )
+        findings.append(Finding("HF_ENDPOINT", "problem", text))
+    elif hub.asked:
+        findings.append(Finding("HF_ENDPOINT", "ok", f"{hub.url} answers"))
+    return findings
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", nargs="?", metavar="MODEL", help="also check this name or folder")
+    for role in ("attention", "ffn"):
+        parser.add_argument(
+            f"--{role}-devices", metavar="LIST", help="one for each rank, such as 0,1 or cpu"
+        )
+    parser.add_argument("--dtype", default="auto", help="float32 doubles the memory needed")
+    parser.add_argument("--port", type=int, default=8000, metavar="P", help="of the API")
+    parser.add_argument("--afd-port", type=int, default=DEFAULT_PORT, metavar="P", help="of FFN 0")
+    parser.add_argument("--gsm8k", action="store_true", help="also check lm-eval and its data")
+    parser.add_argument("--json", action="store_true", help="print JSON instead of text")
+
+
+def _needs(args: argparse.Namespace) -> Needs:
+    found = find_accelerators()
+    first, second = (0, 1 % found.count) if found.count else (CPU, CPU)
+    try:
+        attention = parse_devices(args.attention_devices or first) or (first,)
+        ffn = parse_devices(args.ffn_devices or second) or (second,)
+    except ValueError as error:
+        raise ConfigError(f"A list of devices is wrong: {error}.") from None
+    ports = [(args.port, "--port")] + [(args.afd_port + r, "--afd-port") for r in range(len(ffn))]
+    for port, flag in ports:
+        if not 0 < port < 65536:
+            raise ConfigError(f"There is no port {port}. Give {flag} a number from 1 to 65535.")
+    folder = os.environ.get("AFD_GSM8K_DIR")
+    return Needs(
+        found.backend,
+        attention,
+        ffn,
+        ports=ports,
+        model=args.model,
+        dtype=args.dtype,
+        gsm8k_samples=1 if args.gsm8k else None,
+        gsm8k_dir=Path(folder) if folder else None,
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    """Returns 1 if there is any problem."""
+    findings = examine(_needs(args))
+    problems = sum(finding.level == "problem" for finding in findings)
+    if args.json:
+        report: dict[str, Any] = {"version": 1, "findings": [item._asdict() for item in findings]}
+        print(json.dumps(report, indent=2))
+    else:
+        for subject, level, text in findings:
+            print(f"{level:<8}{subject:<12}{text}")
+        print(f"\nProblems: {problems}." if problems else "\nNo problem found.")
+    return 1 if problems else 0

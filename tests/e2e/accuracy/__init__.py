@@ -1,0 +1,1 @@
+"""Accuracy benchmarks, which only full-size runs use."""

@@ -1,0 +1,3 @@
+def test_granite_moe(scenario, run):
+    report = run(scenario)
+    assert report.outcome == "passed", "\n".join(report.problems)
