@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 from afdserve import __version__
 from afdserve.config import KEY_ALIASES, parse_config, parse_devices
-from afdserve.errors import ERROR_PREFIX, AfdError, ConfigError
+from afdserve.errors import AfdError, ConfigError, report
 
 SETTING_FLAGS = {
     "--ffn-replicas": ("ffn_replicas", "R", "copies of each shard (default 1)"),
@@ -194,7 +194,6 @@ def main(arguments: list[str] | None = None) -> int:
             parser.error("give the model before any flag")
         return int(args.run(args, flags))
     except AfdError as error:
-        print(f"{ERROR_PREFIX}{error}", file=sys.stderr)
-        return 2 if isinstance(error, ConfigError) else 1
+        return report(error)
     except KeyboardInterrupt:
         return 130

@@ -1,5 +1,7 @@
 """Failures that are shown to users as one line, which names the cause and the fix."""
 
+import sys
+
 ERROR_PREFIX = "afd: error: "
 
 
@@ -21,3 +23,9 @@ class ProtocolError(AfdError):
 
 class ExchangeError(AfdError):
     """A request to the experts cannot be answered."""
+
+
+def report(error: AfdError) -> int:
+    """Print the error's line, and return the exit status that goes with it."""
+    print(f"{ERROR_PREFIX}{error}", file=sys.stderr, flush=True)
+    return 2 if isinstance(error, ConfigError) else 1

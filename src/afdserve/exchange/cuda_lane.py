@@ -18,6 +18,7 @@ ARRIVED = tl.constexpr(1)
 PADDING = tl.constexpr(2)
 
 TOKEN_BITS = tl.constexpr(mailbox.TOKEN_BITS)
+TOKEN_MASK = tl.constexpr(mailbox.tokens_of(-1))
 SEQUENCE_SHIFT = tl.constexpr(mailbox.SEQUENCE_SHIFT)
 
 
@@ -63,7 +64,7 @@ def _combine(  # type: ignore[no-untyped-def]
     BLOCK_H: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_SLOTS: tl.constexpr,
 ):  # fmt: skip
     word = tl.load(state + LAST_REQUEST)
-    count = word & ((1 << TOKEN_BITS) - 1)
+    count = word & TOKEN_MASK
     slots = tl.arange(0, BLOCK_SLOTS)
     stamps = tl.load(stamp + slots, slots < SLOTS, other=0, volatile=True)
     shards = tl.load(holds + slots, slots < SLOTS, other=-1, volatile=True)

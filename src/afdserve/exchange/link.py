@@ -112,6 +112,8 @@ class Link:
         self.problem = "connected, but not attached yet"
         while not exchange.attachable.wait(HEARTBEAT_S):
             self._beat()
+        if exchange.closed.is_set():
+            return
         try:
             attached = self._attach(welcome)
         except NotJoined as reason:

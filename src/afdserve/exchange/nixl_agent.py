@@ -65,7 +65,9 @@ class Agent:
         if interface:
             os.environ["UCX_NET_DEVICES"] = interface.replace(" ", "")
         if not _rdma_devices():
-            os.environ.setdefault("UCX_TLS", "tcp,self,cuda_copy" if _has_cuda() else "tcp,self")
+            # NIXL insists on cuda_copy wherever there is a GPU, even for a rank on the CPU.
+            has_gpu = Path("/dev/nvidiactl").exists()
+            os.environ.setdefault("UCX_TLS", "tcp,self,cuda_copy" if has_gpu else "tcp,self")
         settings = nixl.nixlAgentConfig()
         settings.useProgThread, settings.pthrDelay = True, PROGRESS_SLEEP_US
         self._nixl, self._agent = nixl, nixl.nixlAgent(f"afd-{uuid.uuid4().hex}", settings)
@@ -115,7 +117,3 @@ class Agent:
         handle = self._agent.createXferReq(kind, local, remote, peer, "", [])
         self._agent.postXferReq(handle, "")
         return Transfer(self._nixl, self._agent, handle)
-
-
-def _has_cuda() -> bool:
-    return torch.cuda.is_initialized()

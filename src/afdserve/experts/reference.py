@@ -39,7 +39,7 @@ ACTIVATIONS: dict[str, Activation] = {
 
 @dataclass
 class ExpertWeights:
-    """`up` is [experts, 2 * width, hidden_size], gate first; `down` [experts, hidden_size, width]."""
+    """`up` is [experts, 2 * width, hidden], gate first, and `down` [experts, hidden, width]."""
 
     up: torch.Tensor
     down: torch.Tensor

@@ -24,6 +24,13 @@ class WorkCounters:
     tokens: int = 0
 
 
+def _fulfil(function: Callable[[], T], future: "Future[T]") -> None:
+    try:
+        future.set_result(function())
+    except Exception as error:
+        future.set_exception(error)
+
+
 class Loop:
     """Other threads use only `call` and `stop`; everything that touches a device runs here."""
 
@@ -72,11 +79,7 @@ class Loop:
     def run(self) -> None:
         while not self._stopping:
             while self._calls:
-                function, future = self._calls.popleft()
-                try:
-                    future.set_result(function())
-                except Exception as error:
-                    future.set_exception(error)
+                _fulfil(*self._calls.popleft())
             if not self._step() and self._doorbell.wait(self._timeout()):
                 self._pacer.saw_activity()
         self._drain()

@@ -1,1 +1,1 @@
-"""Starting, watching and stopping processes. Nothing here imports torch or vLLM until a rank runs."""
+"""Starting, watching and stopping processes. Only a rank itself imports torch or vLLM."""

@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import traceback
 from typing import NoReturn
 
 from afdserve.config import CPU, AfdConfig, Device, Endpoint
@@ -13,7 +14,7 @@ from afdserve.devices import (
     find_accelerators,
     share_cpu_cores,
 )
-from afdserve.errors import ConfigError
+from afdserve.errors import AfdError, ConfigError, report
 from afdserve.health import serve_health
 from afdserve.launch.commands import plugin_environment
 
@@ -38,6 +39,26 @@ def run_ffn_rank(
         share_cpu_cores(os.environ)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
 
+    # Leave without the interpreter's shutdown, which a communicator with no peer can block.
+    status = 1
+    try:
+        _serve(config, rank, device, http_port, arguments)
+        status = 0
+    except AfdError as error:
+        status = report(error)
+    except SystemExit as wish:
+        status = wish.code if isinstance(wish.code, int) else 1
+    except Exception:
+        traceback.print_exc()
+    finally:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(status)
+
+
+def _serve(
+    config: AfdConfig, rank: int, device: Device, http_port: int | None, arguments: list[str]
+) -> None:
     # torch and vLLM read the environment as they are imported, and vLLM takes seconds: listen
     # first, so that a port in use is known at once and callers see "starting".
     from afdserve.exchange.nixl_agent import check_interface
@@ -59,6 +80,3 @@ def run_ffn_rank(
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: server.stop())
         server.serve(executor, opened)
-    # A communicator whose peer is gone can block the interpreter's shutdown, and nothing is unsaved.
-    sys.stdout.flush()
-    os._exit(0)

@@ -2,11 +2,11 @@
 
 import contextlib
 import gc
-import tempfile
 import time
 from collections.abc import Callable, Iterator
 
 import torch
+import torch.distributed as dist
 from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.distributed import ensure_model_parallel_initialized, init_distributed_environment
 from vllm.engine.arg_utils import AsyncEngineArgs
@@ -83,9 +83,9 @@ def ffn_executor(
 
     with set_current_vllm_config(vllm_config), torch.no_grad():
         # Model code asks for its parallel groups even when each holds one rank.
-        with tempfile.TemporaryDirectory() as folder:
-            init_distributed_environment(1, 0, f"file://{folder}/store", device.index or 0, "gloo")
-            ensure_model_parallel_initialized(1, 1, backend="gloo")
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        init_distributed_environment(1, 0, local_rank=device.index or 0, backend="gloo")
+        ensure_model_parallel_initialized(1, 1, backend="gloo")
         init_workspace_manager(device)
         if device.type == "npu":
             from afdserve.vllm_plugin import ascend

@@ -7,7 +7,6 @@ module makes that subclass when vLLM asks for it.
 import contextlib
 import functools
 import os
-import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,7 +16,7 @@ from vllm.config import CompilationMode
 from vllm.utils.import_utils import resolve_obj_by_qualname
 from vllm.v1.outputs import AsyncModelRunnerOutput
 
-from afdserve.errors import ERROR_PREFIX, AfdError, ConfigError
+from afdserve.errors import AfdError, ConfigError, ExchangeError, report
 from afdserve.exchange.client import Exchange
 from afdserve.exchange.nixl_agent import check_interface
 from afdserve.ffn.rank import device_id
@@ -53,13 +52,12 @@ def _reported() -> Iterator[None]:
     try:
         yield
     except AfdError as error:
-        print(f"{ERROR_PREFIX}{error}", file=sys.stderr, flush=True)
+        report(error)
         raise
 
 
 def _exit_now(reason: str) -> None:
-    print(f"{ERROR_PREFIX}{reason}", file=sys.stderr, flush=True)
-    os._exit(1)
+    os._exit(report(ExchangeError(reason)))
 
 
 class CheckedOutput(AsyncModelRunnerOutput):

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable
 
 from afdserve.config import from_additional_config
-from afdserve.errors import ERROR_PREFIX, AfdError
+from afdserve.errors import AfdError, report
 from afdserve.vllm_plugin.compat import wrap
 
 
@@ -24,8 +24,7 @@ def _serve(original: Callable[[argparse.Namespace], None], args: argparse.Namesp
             os.execv(command[0], command)
         original(args)
     except AfdError as error:
-        print(f"{ERROR_PREFIX}{error}", file=sys.stderr)
-        raise SystemExit(2) from None
+        raise SystemExit(report(error)) from None
 
 
 def install() -> None:

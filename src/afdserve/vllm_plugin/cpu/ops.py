@@ -4,6 +4,8 @@ import functools
 
 import torch
 
+from afdserve.experts.reference import ACTIVATIONS
+
 _libraries: list[torch.library.Library] = []
 _ROUTER_ARGUMENTS = (
     "Tensor(a!) weights, Tensor(b!) ids, Tensor(c!) unused, Tensor logits, bool renormalize, "
@@ -44,7 +46,16 @@ def _top_k(
     ids.copy_(chosen)
 
 
+def _gated(activation: str, out: torch.Tensor, projected: torch.Tensor) -> None:
+    out.copy_(ACTIVATIONS[activation](projected))
+
+
+_GATED = {"silu_and_mul": "silu", "gelu_and_mul": "gelu", "gelu_tanh_and_mul": "gelu_tanh"}
 _OPERATORS = (
+    *(
+        ("_C", name, "Tensor(a!) out, Tensor projected", functools.partial(_gated, activation))
+        for name, activation in _GATED.items()
+    ),
     ("_C", "init_cpu_memory_env", "int[] nodes", lambda nodes: None),
     (
         "_C",
