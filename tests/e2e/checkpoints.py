@@ -104,12 +104,22 @@ def _is_expert(name, parameter):
     return parameter.dim() == 3 and "conv" not in name
 
 
-def _seed_weights(model):
-    """Draws weights under which one wrong expert stands out from rounding.
+def _gain(name, parameter):
+    """Chosen so that one wrong expert stands out from rounding.
 
     The router is sharp, so a token's first expert counts for much, while its last, which rounding
     may exchange for another, counts for little. The experts outweigh the rest of a layer.
     """
+    if name.endswith(("gate.weight", "router.weight", "router.layer.weight")):
+        return 4.0 if len(parameter) > 1 else 1.0
+    if "lm_head" in name:
+        return 2.0
+    if "linear_attn.out_proj" in name:
+        return 0.15  # Its input is normalised, which magnifies rounding where it is near zero.
+    return 1.0 if _is_expert(name, parameter) else 0.5
+
+
+def _seed_weights(model):
     import torch
 
     for name, parameter in model.named_parameters():
@@ -122,11 +132,7 @@ def _seed_weights(model):
         elif "embed" in name:
             values = noise
         else:
-            router = name.endswith(("gate.weight", "router.weight", "router.layer.weight"))
-            gain = (
-                2.0 if router or "lm_head" in name else 1.2 if _is_expert(name, parameter) else 0.6
-            )
-            values = noise * gain * parameter.shape[-1] ** -0.5
+            values = noise * _gain(name, parameter) * parameter.shape[-1] ** -0.5
         parameter.data.copy_(values)
 
 

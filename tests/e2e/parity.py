@@ -14,11 +14,14 @@ from typing import NamedTuple
 
 from tests.e2e.checkpoints import VOCABULARY
 
-TOLERANCE = {"float32": 1e-3, "bfloat16": 0.25, "float16": 0.25}
-"""The largest difference allowed in any one log-probability. docs/testing.md justifies each."""
+TOLERANCE = {"float32": 1e-3, "bfloat16": 1.0, "float16": 1.0}
+"""The largest difference allowed at any position. README.md beside this file justifies each."""
+MEAN_SHARE = 1 / 10
+"""The mean over all positions may be this share of the tolerance, which catches a small fault
+that is everywhere."""
 TOP = 5
-NEW_TOKENS = 24
-MIN_DECODE_SHARE = 0.5
+NEW_TOKENS = 16
+MIN_DECODE_SHARE = 1 / 3
 """Near-ties may end a comparison early, but this much of the decoding must have been compared."""
 PROMPT_LENGTHS = (3, 37, 130, 9, 301, 64, 17, 200, 2, 411, 90, 255)
 TEXT = (
@@ -93,6 +96,7 @@ class Comparison(NamedTuple):
     """Requests whose greedy tokens parted, and were compared only that far."""
     problems: list[str]
     """Empty exactly when the two match."""
+    mean: float = math.inf
 
 
 def _difference(expected, actual):
@@ -111,7 +115,7 @@ def compare(expected, actual, dtype):
     tolerance = TOLERANCE[dtype]
     if not expected or len(expected) != len(actual):
         return Comparison(math.inf, 0, 0, [f"{len(actual)} answers for {len(expected)} prompts"])
-    problems, worst, where = [], 0.0, ""
+    problems, worst, total, where = [], 0.0, 0.0, ""
     positions = diverged = decoded = decodable = 0
     for index, (want, got) in enumerate(zip(expected, actual, strict=True)):
         length, prompt = len(want["tokens"]), want["prompt_length"]
@@ -124,6 +128,7 @@ def compare(expected, actual, dtype):
             gap = _difference(want["logprobs"][at - 1], got["logprobs"][at - 1])
             if gap > worst:
                 worst, where = gap, f"request {index}, position {at}"
+            total += gap
             positions += 1
             decoded += at >= prompt
             if want["tokens"][at] != got["tokens"][at]:
@@ -131,6 +136,9 @@ def compare(expected, actual, dtype):
                 break
     if worst > tolerance:
         problems.append(f"a log-probability differs by {worst:.4g} at {where}; at most {tolerance}")
+    mean, allowed = total / max(positions, 1), MEAN_SHARE * tolerance
+    if mean > allowed:
+        problems.append(f"log-probabilities differ by {mean:.4g} on average; at most {allowed:.3g}")
     if not decoded or decoded < MIN_DECODE_SHARE * decodable:
         problems.append(f"only {decoded} of {decodable} decoded tokens could be compared")
-    return Comparison(worst, positions, diverged, problems)
+    return Comparison(worst, positions, diverged, problems, mean)

@@ -1,0 +1,32 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")
+os.environ.pop("AFD_TOKEN", None)
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(config, items):
+    """Tests marked `gpu` or `slow` run only when `-m` asks for them."""
+    unasked = [name for name in ("gpu", "slow") if name not in config.getoption("-m")]
+    dropped = [item for item in items if any(map(item.get_closest_marker, unasked))]
+    config.hook.pytest_deselected(items=dropped)
+    items[:] = [item for item in items if item not in dropped]
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """`checkpoint(name)` is the folder of that architecture's mini checkpoint."""
+    from tests.e2e.checkpoints import make_checkpoint
+
+    root = tmp_path_factory.mktemp("checkpoints")
+
+    def folder(name, **options):
+        path = root / "-".join([name, *options])
+        return path if path.exists() else make_checkpoint(name, path, **options)
+
+    return folder

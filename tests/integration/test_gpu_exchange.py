@@ -1,0 +1,130 @@
+"""The exchange on a CUDA device with a toy model: graphs, mixed hardware, and dying peers."""
+
+import json
+import signal
+import subprocess
+import sys
+import threading
+
+import pytest
+import torch
+
+from afdserve.errors import ExchangeError
+from tests import toy
+from tests.toy import Deployment, assert_answers, eventually
+
+pytestmark = pytest.mark.gpu
+GPU = torch.device("cuda", 0)
+ONE_CARD_NCCL = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+
+
+class Step:
+    """A captured pass through every layer, with inputs that can be changed between replays."""
+
+    def __init__(self, exchange, tokens):
+        self.exchange, self.request = exchange, toy.batch(tokens, 0, GPU)
+        assert_answers(exchange, tokens)
+        self.graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(self.graph):
+            self.answers = [exchange.compute(layer, *self.request) for layer in range(toy.LAYERS)]
+
+    def launch(self, seed):
+        for part, fresh in zip(self.request, toy.batch(len(self.request[0]), seed), strict=True):
+            part.copy_(fresh)
+        self.exchange.ring()
+        self.graph.replay()
+
+    def verify(self, real=None):
+        torch.cuda.synchronize()
+        self.exchange.check()
+        for layer, answer in enumerate(self.answers):
+            wanted = toy.expected(layer, *self.request)
+            wanted[len(wanted) if real is None else real :] = 0
+            torch.testing.assert_close(answer.cpu(), wanted, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("connector", ["local", "network"])
+@pytest.mark.parametrize("ffn_device", ["cuda:0", "cpu"])
+def test_graphs_and_eager_batches_share_a_lane(connector, ffn_device):
+    extra = {"lane_tokens": 1500}
+    with Deployment(connector=connector, num_ffn_ranks=2, connector_extra_config=extra) as d:
+        for rank in range(2):
+            d.ffn_process(rank, ffn_device)
+        exchange = d.attention(device=GPU)
+        step = Step(exchange, 8)
+        for seed in range(20):
+            step.launch(seed)
+            step.verify()
+        # A long prefill, in pieces and beyond the FFN rank's graphs, moves no captured buffer.
+        assert_answers(exchange, 1700)
+        exchange.lanes[0].set_padding(8, 5)
+        step.launch(99)
+        step.verify(real=5)
+
+
+@pytest.mark.parametrize("ffn_device", ["cuda:0", "cpu"])
+def test_collective(monkeypatch, ffn_device):
+    for name, value in {**ONE_CARD_NCCL, "NCCL_HOSTID": "attention"}.items():
+        monkeypatch.setenv(name, value)
+    with Deployment(connector="collective") as d:
+        d.ffn_process(0, ffn_device, NCCL_HOSTID="ffn")
+        exchange = d.attention(device=GPU, lanes=2)
+        assert exchange.links[0].attached.backend == ("Gloo" if ffn_device == "cpu" else "NCCL")
+        for seed, tokens in enumerate((1, 37, 5, 2000)):
+            assert_answers(exchange, tokens, seed, lane=seed % 2)
+
+
+@pytest.mark.parametrize("connector", ["local", "network"])
+def test_a_replacement_answers_the_replay_that_a_killed_rank_left_waiting(connector):
+    with Deployment(connector=connector) as d:
+        first = d.ffn_process(0, "cuda:0")
+        step = Step(d.attention(device=GPU), 4)
+        first.process.send_signal(signal.SIGSTOP)
+        step.launch(1)
+        eventually(lambda: step.exchange.mailboxes[0][0].unanswered(0, 0))
+        first.process.kill()
+        first.process.wait()
+        d.ffn_process(0, "cuda:0")
+        step.verify()
+        assert step.exchange.counters.failovers == 1
+
+
+def test_a_shard_that_stays_away_releases_the_stream_and_fails_the_step():
+    with Deployment(recovery_timeout_s=1) as d:
+        ffn = d.ffn_process(0, "cuda:0")
+        step = Step(d.attention(device=GPU), 4)
+        ffn.process.kill()
+        ffn.process.wait()
+        step.launch(1)
+        with pytest.raises(ExchangeError, match="shard 0"):
+            step.verify()
+
+
+DOOMED = """
+import json, sys, torch
+from tests import toy
+exchange = toy.Deployment(**json.loads(sys.argv[1])).attention(1, device=torch.device("cuda", 0))
+toy.assert_answers(exchange, 300)
+print("busy", flush=True)
+for _ in range(10_000):
+    toy.assert_answers(exchange, 300)
+"""
+
+
+@pytest.mark.parametrize("connector", ["local", "network"])
+def test_the_ffn_rank_outlives_a_killed_attention_rank(connector):
+    with Deployment(connector=connector) as d:
+        ffn = d.ffn_process(0, "cuda:0")
+        command = [sys.executable, "-c", DOOMED, json.dumps(d.settings)]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as doomed:
+            d.callback(doomed.kill)
+            step = Step(d.attention(device=GPU), 4)
+            assert any("busy" in line for line in doomed.stdout)
+            threading.Timer(0.1, doomed.kill).start()
+            while len(d.status().of("attention")) > 1:
+                step.launch(2)
+                step.verify()
+        for seed in range(10):
+            step.launch(seed)
+            step.verify()
+        assert ffn.alive

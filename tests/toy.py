@@ -1,0 +1,154 @@
+"""A toy model's experts, served by real FFN ranks with no vLLM, for testing the exchange.
+
+python -m tests.toy SETTINGS_JSON RANK DEVICE   runs one FFN rank
+"""
+
+import contextlib
+import json
+import os
+import random
+import signal
+import socket
+import sys
+import threading
+import time
+
+import torch
+
+from afdserve.config import parse_config
+from afdserve.exchange.client import Exchange
+from afdserve.exchange.messages import Identity
+from afdserve.experts.reference import ExpertWeights, reference_experts
+from afdserve.ffn.executor import EagerExecutor
+from afdserve.ffn.rank import FfnRank
+from afdserve.launch.supervisor import Supervisor
+from afdserve.placement import shard_experts
+from afdserve.status import read_status
+
+HIDDEN, WIDTH, EXPERTS, TOP_K, LAYERS = 48, 16, 7, 3, 3
+IDENTITY = Identity("toy", "float32", None, HIDDEN, EXPERTS, TOP_K, ("a", "b", "c"))
+CPU = torch.device("cpu")
+
+
+def weights(layer, held=range(EXPERTS), device=CPU):
+    draw = torch.Generator().manual_seed(layer)
+    up = torch.randn(EXPERTS, 2 * WIDTH, HIDDEN, generator=draw) / HIDDEN**0.5
+    down = torch.randn(EXPERTS, HIDDEN, WIDTH, generator=draw) / WIDTH**0.5
+    return ExpertWeights(*(part[held.start : held.stop].to(device) for part in (up, down)))
+
+
+def batch(tokens, seed=0, device=CPU):
+    draw = torch.Generator().manual_seed(seed)
+    shares, ids = torch.rand(tokens, EXPERTS, generator=draw).topk(TOP_K)
+    hidden = torch.randn(tokens, HIDDEN, generator=draw)
+    return hidden.to(device), ids.int().to(device), shares.to(device)
+
+
+def expected(layer, *request):
+    return reference_experts(weights(layer), *(part.cpu() for part in request))
+
+
+def assert_answers(exchange, tokens, seed=0, layer=0, lane=0):
+    request = batch(tokens, seed, exchange.device)
+    exchange.ring()
+    answer = exchange.compute(layer, *request, lane=lane).cpu()
+    exchange.check()
+    torch.testing.assert_close(answer, expected(layer, *request), atol=1e-4, rtol=1e-4)
+
+
+def dense_layer(held):
+    """The same sum with no data-dependent shapes, so that a graph can hold it."""
+
+    def layer(hidden, ids, shares):
+        experts = torch.arange(len(held.up), device=ids.device)
+        share = ((ids[:, :, None] == experts) * shares[:, :, None]).sum(1)
+        gate, up = torch.einsum("th,enh->ten", hidden, held.up).chunk(2, -1)
+        active = torch.nn.functional.silu(gate) * up * share[:, :, None]
+        return torch.einsum("ten,ehn->th", active, held.down)
+
+    return layer
+
+
+def executor(rank, device=CPU, before=lambda: None):
+    held = shard_experts(rank.shard, rank.shards, EXPERTS)
+    layers = [dense_layer(weights(layer, held, device)) for layer in range(LAYERS)]
+    if device.type == "cpu":
+        hooked = [lambda *args, layer=layer: (before(), layer(*args))[1] for layer in layers]
+        return EagerExecutor(hooked, held, device)
+    from afdserve.ffn.cuda_executor import CudaExecutor
+
+    made = CudaExecutor(layers, held, IDENTITY, device)
+    made.warm_up()
+    made.capture()
+    return made
+
+
+def free_ports(count=1):
+    """The first of `count` consecutive free ports, below the range that the system hands out."""
+    while True:
+        first = random.SystemRandom().randrange(20_000, 32_000)
+        with contextlib.ExitStack() as stack, contextlib.suppress(OSError):
+            for port in range(first, first + count):
+                stack.enter_context(socket.create_server(("127.0.0.1", port)))
+            return first
+
+
+def eventually(condition, timeout=30):
+    deadline = time.monotonic() + timeout
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"still false after {timeout} s"
+        time.sleep(0.02)
+    return result
+
+
+class Deployment(contextlib.ExitStack):
+    """Toy ranks that share one set of settings, and are all stopped on leaving."""
+
+    def __init__(self, **settings):
+        super().__init__()
+        self.settings = {"port": free_ports(8), "afd_process_group_timeout_s": 90, **settings}
+        self.config = parse_config(self.settings)
+        self._supervisor = None
+
+    def ffn(self, rank=0, identity=IDENTITY, before=lambda: None, **settings):
+        """An FFN rank on a thread. `before` is called ahead of each computation."""
+        server = FfnRank(parse_config({**self.settings, **settings}), rank)
+        server.identify(identity)
+        thread = threading.Thread(target=server.serve, args=(executor(server, CPU, before), CPU))
+        thread.start()
+        self.callback(thread.join, 10)
+        self.callback(server.stop)
+        eventually(lambda: server.ready)
+        return server
+
+    def ffn_process(self, rank=0, device="cpu", prefix=(), **env):
+        if self._supervisor is None:
+            self._supervisor = self.enter_context(Supervisor())
+        command = [*prefix, sys.executable, "-m", __name__, json.dumps(self.settings), str(rank)]
+        env = {**os.environ, "OMP_NUM_THREADS": "1", **env}
+        return self._supervisor.start(f"ffn {rank}", [*command, device], env, print)
+
+    def attention(self, rank=0, identity=IDENTITY, device=CPU, lanes=1, connect=True, **settings):
+        config = parse_config({**self.settings, **settings})
+        exchange = Exchange(config, identity, rank, device, lane_count=lanes)
+        self.callback(exchange.close)
+        if connect:
+            exchange.connect()
+            exchange.ready = True
+        return exchange
+
+    def status(self):
+        return read_status(self.config)
+
+
+def main():
+    settings, rank, device = sys.argv[1:]
+    server = FfnRank(parse_config(json.loads(settings)), int(rank))
+    server.identify(IDENTITY)
+    signal.signal(signal.SIGTERM, lambda *_: server.stop())
+    server.serve(executor(server, torch.device(device)), torch.device(device))
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,92 @@
+"""The GPU's lane and executor kernels under Triton's interpreter; test_lane_kernels.py runs this.
+
+It is a process of its own because Triton chooses the interpreter as kernels are defined.
+"""
+
+import torch
+
+from afdserve.exchange import mailbox
+from afdserve.exchange.cuda_lane import CudaLane
+from afdserve.exchange.inbox import Request, Signal
+from afdserve.exchange.mailbox import Mailbox
+from afdserve.ffn.cuda_executor import CudaExecutor
+from afdserve.placement import shard_experts
+from tests import toy
+
+SHARDS = 2
+
+
+class InterpretedLane(CudaLane):
+    def __init__(self):
+        super().__init__(Mailbox.allocate(toy.IDENTITY, 16, SHARDS, toy.CPU), SHARDS, toy.CPU)
+        self.woken = []
+        for shard in range(SHARDS):
+            self.box.holds[shard] = shard
+
+    def _hold_stream(self, shard, value):
+        self.woken.append(self.box.wake[shard] == value)
+
+    def request(self, shard):
+        word, control = self.box.request[0], self.box.control.data.data_ptr()
+        layer = mailbox.layer_of(word)
+        stamp_at, wake_at = mailbox.STAMP_AT + 8 * shard, mailbox.WAKE_AT + 4 * shard
+        signal = Signal(control + stamp_at, word, control + wake_at, mailbox.wake_value(layer))
+        return Request(None, layer, mailbox.tokens_of(word), self.box.rows(shard, toy.CPU), signal)
+
+
+def executor(shard):
+    held = shard_experts(shard, SHARDS, toy.EXPERTS)
+    layers = [toy.dense_layer(toy.weights(layer, held)) for layer in range(toy.LAYERS)]
+    return CudaExecutor(layers, held, toy.IDENTITY, toy.CPU)
+
+
+def serve(executors, lanes):
+    for shard, serving in enumerate(executors):
+        batch = [lane.request(shard) for lane in lanes]
+        serving.start(batch)
+        assert serving.finished() == batch
+
+
+def answer(lane, tokens):
+    out = torch.full((tokens, toy.HIDDEN), torch.nan)
+    lane.wait(out)
+    return out
+
+
+def main():
+    executors = [executor(shard) for shard in range(SHARDS)]
+    one, other = InterpretedLane(), InterpretedLane()
+
+    # Two lanes of unequal size in one batch; the second sends a slice of its rows.
+    first, second = toy.batch(1, 1), toy.batch(9, 2)
+    one.post(2, *first, range(1))
+    other.post(2, *second, range(2, 9))
+    assert one.box.request[0] == mailbox.next_request(0, 2, 1)
+    serve(executors, [one, other])
+    torch.testing.assert_close(answer(one, 1), toy.expected(2, *first))
+    torch.testing.assert_close(answer(other, 7), toy.expected(2, *second)[2:])
+
+    # Padding is not sent, and comes back as zeros. The table's stale row is ignored.
+    for seed in range(2):
+        hidden, ids, weights = toy.batch(4, seed)
+        wanted = toy.expected(1, hidden[:3], ids[:3], weights[:3])
+        hidden[3], ids[3] = torch.nan, 10**6
+        one.set_padding(4, 3)
+        one.post(1, hidden, ids, weights, range(4))
+        assert mailbox.tokens_of(one.box.request[0]) == 3
+        other.box.wake[0] = 0
+        serve(executors, [one])
+        torch.testing.assert_close(answer(one, 4), torch.cat([wanted, torch.zeros(1, toy.HIDDEN)]))
+        assert other.box.wake[0] == 0
+    assert all(one.woken) and not one.box.fault[0]
+
+    # Woken with one shard's answer missing, the lane reports a fault.
+    one.post(1, *toy.batch(2), range(2))
+    serve(executors[:1], [one])
+    answer(one, 2)
+    assert one.woken[-2:] == [True, False] and one.box.fault[0]
+    print("kernels agree")
+
+
+if __name__ == "__main__":
+    main()

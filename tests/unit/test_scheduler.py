@@ -1,0 +1,113 @@
+"""The batching policy, on a simulated clock."""
+
+import heapq
+import random
+
+import pytest
+
+from afdserve.exchange.inbox import Request
+from afdserve.ffn.scheduler import ACTIVE_FOR_WAITS, Scheduler
+
+LAYERS, WAIT = 12, 2.0
+
+
+class Lane:
+    def __init__(self, lane=0):
+        self.lane = lane
+
+
+def post(scheduler, lane, layer, now=0.0, tokens=1):
+    request = Request(lane, layer, tokens, None)
+    scheduler.add(request, now)
+    return request
+
+
+def after_layer_0(wait, *lanes):
+    scheduler = Scheduler(LAYERS, 100, wait)
+    for lane in lanes:
+        post(scheduler, lane, 0)
+    while batch := scheduler.next_batch(0.0):
+        for request in batch:
+            scheduler.answered(request, 0.0)
+    return scheduler
+
+
+def test_sync_holds_a_layer_until_the_other_lane_arrives():
+    a, b = Lane(), Lane()
+    scheduler = after_layer_0(WAIT, a, b)
+    first = post(scheduler, a, 1, 0.5)
+    assert scheduler.next_batch(0.5) == [] and scheduler.patience(0.5) == WAIT
+    second = post(scheduler, b, 1, 1.5)
+    assert scheduler.next_batch(1.5) == [first, second]
+    counters = scheduler.counters
+    assert (counters.waits, counters.wait_timeouts, counters.wait_seconds) == (1, 0, 1.0)
+
+
+def test_sync_gives_up_at_its_bound_and_soon_stops_waiting_at_all():
+    a, b = Lane(), Lane()
+    scheduler = after_layer_0(WAIT, a, b)
+    request = post(scheduler, a, 1)
+    assert scheduler.next_batch(WAIT - 0.01) == []
+    assert scheduler.next_batch(WAIT) == [request] and scheduler.counters.wait_timeouts == 1
+    later = ACTIVE_FOR_WAITS * WAIT
+    assert [post(scheduler, a, 2, later)] == scheduler.next_batch(later)
+
+
+def test_a_lane_waits_for_neither_the_other_micro_batch_nor_a_departed_rank():
+    a, other_half, departed = Lane(0), Lane(1), Lane(0)
+    scheduler = after_layer_0(WAIT, a, other_half, departed)
+    scheduler.forget(departed)
+    assert [post(scheduler, a, 1)] == scheduler.next_batch(0.0)
+
+
+def test_async_serves_the_oldest_layer_and_merges_what_is_ready():
+    a, b, c = Lane(), Lane(), Lane(1)
+    scheduler = after_layer_0(0.0, a, b, c)
+    late, early, merged = post(scheduler, a, 7), post(scheduler, b, 1), post(scheduler, c, 7)
+    assert [scheduler.next_batch(0.0) for _ in range(3)] == [[late, merged], [early], []]
+    assert scheduler.counters.waits == 0
+
+
+def test_a_batch_stays_within_the_token_limit():
+    scheduler = Scheduler(LAYERS, 100, WAIT)
+    requests = [post(scheduler, Lane(), 0, tokens=tokens) for tokens in (60, 40, 30)]
+    assert [scheduler.next_batch(0.0) for _ in range(2)] == [requests[:2], requests[2:]]
+
+
+def simulate(wait, attention_times, seed):
+    """Senders start at random moments. Returns the batch sizes, and the longest wait."""
+    scheduler, draw, compute = Scheduler(LAYERS, 100, wait), random.Random(seed), 0.4
+    lanes = [Lane() for _ in attention_times]
+    arrivals = [(draw.uniform(0, LAYERS), index, 0) for index in range(len(lanes))]
+    heapq.heapify(arrivals)
+    now, sizes, posted, longest = 0.0, [], {}, 0.0
+    while len(sizes) < 1500:
+        while arrivals and arrivals[0][0] <= now:
+            at, index, layer = heapq.heappop(arrivals)
+            posted[post(scheduler, lanes[index], layer, now)] = at
+        batch = scheduler.next_batch(now)
+        if not batch:
+            now = min(now + scheduler.patience(now), arrivals[0][0] if arrivals else 1e9) + 1e-9
+            continue
+        sizes.append(len(batch))
+        longest = max(longest, *(now - posted.pop(request) for request in batch))
+        now += compute
+        for request in batch:
+            scheduler.answered(request, now)
+            index, layer = lanes.index(request.inbox), (request.layer + 1) % LAYERS
+            gap = attention_times[index] * draw.uniform(0.8, 1.2) + (layer == 0)
+            heapq.heappush(arrivals, (now + gap, index, layer))
+    return sizes, max([longest, *(now - at for at in posted.values())])
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_sync_draws_senders_with_random_offsets_into_one_batch(seed):
+    sizes, longest = simulate(WAIT, [0.1] * 8, seed)
+    assert set(sizes[300:]) == {8}
+    assert longest <= WAIT + 8 * 0.4
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_async_starves_no_lane(seed):
+    _, longest = simulate(0.0, [0.0, 0.0, 0.01, 0.3, 5.0], seed)
+    assert longest <= 5 * 0.4
