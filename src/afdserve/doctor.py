@@ -183,6 +183,8 @@ def _weight_files(folder: Path) -> list[Path]:
             folder / name for name in set(json.loads(index.read_text())["weight_map"].values())
         ]
     except (OSError, ValueError, KeyError):
+        if any(folder.glob("*-of-*.safetensors")):  # Shards, of a download that was cut short.
+            return []
         files = list(folder.glob("*.safetensors")) or list(folder.glob("*.bin"))
     return files if all(file.is_file() for file in files) else []
 

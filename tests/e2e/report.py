@@ -82,8 +82,8 @@ class Report:
         if self.topology is None:
             return "{positions} positions recorded as the baseline".format(**self.parity)
         return (
-            "largest difference {worst:.3g} (tolerance {tolerance}) over {positions} positions; "
-            "{diverged} requests parted early"
+            "largest difference {worst:.3g} (tolerance {tolerance}), mean {mean:.3g}, over "
+            "{positions} positions; {diverged} requests parted early"
         ).format(**self.parity)
 
     def _accuracy(self):

@@ -47,6 +47,7 @@ class Trial:
         comparison = parity.compare(expected, actual, self._plan.dtype)
         self._report.parity = {
             "worst": comparison.worst,
+            "mean": comparison.mean,
             "tolerance": parity.TOLERANCE[self._plan.dtype],
             "positions": comparison.positions,
             "diverged": comparison.diverged,

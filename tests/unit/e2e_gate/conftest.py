@@ -90,7 +90,7 @@ class Gate:
         self.state.mkdir()
         self.env = {"AFD_E2E_BACKEND": "cpu", "AFD_E2E_SIZE": "mini", "FAKE_GRACE_S": "10"}
         self.env |= {"AFD_E2E_RESULTS": str(self.results), "FAKE_STATE": str(self.state)}
-        self.env |= {"AFD_E2E_TIMEOUT_S": "30"}
+        self.env |= {"AFD_E2E_TIMEOUT_S": "30", "VLLM_PLUGINS": "afd"}
 
     def start(self, *arguments, faults="", module=FAKE_GATE, **env):
         return subprocess.Popen(

@@ -27,7 +27,7 @@ def test_a_planted_fault_fails_the_gate(gate, plant, problem):
     ("faults", "problems"),
     [
         ("ffn:dies-starting", ["ffn exited with 1", "no such kernel"]),
-        ("attention:dies-serving", ["attention"]),
+        ("attention:dies-serving", ["attention", "log"]),
         ("attention:errors", ["A request to attention failed", "500"]),
         ("attention:short", ["request 0 is incomplete"]),
         ("attention:nan", ["differs by inf"]),
