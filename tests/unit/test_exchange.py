@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
@@ -9,7 +10,7 @@ import pytest
 import torch
 
 from afdserve.errors import ExchangeError, Refused
-from afdserve.exchange import handshake
+from afdserve.exchange import handshake, link
 from afdserve.ffn import rank as ffn_rank
 from tests import toy
 from tests.toy import Deployment, assert_answers, eventually
@@ -258,3 +259,18 @@ def test_closing_releases_a_waiting_request():
         with pytest.raises(ExchangeError, match="shutting down"):
             waiting.result(30)
         release.set()
+
+
+def test_collective_ranks_that_reach_the_shards_in_opposite_orders_still_meet(monkeypatch):
+    attach = link.Link._attach
+
+    def late_for_the_other_shard(self, welcome):
+        time.sleep(0.5 * (self.slot != self._exchange.caller.rank))
+        return attach(self, welcome)
+
+    monkeypatch.setattr(link.Link, "_attach", late_for_the_other_shard)
+    with Deployment(connector="collective", num_ffn_ranks=2) as d, ThreadPoolExecutor() as pool:
+        for rank in range(2):
+            d.ffn(rank)
+        for exchange in pool.map(d.attention, range(2), timeout=60):
+            assert_answers(exchange, 5)

@@ -20,7 +20,7 @@ from afdserve.exchange.inbox import Attachment, Inbox, Request, Station
 from afdserve.exchange.lane import CHECK_INTERVAL_S, Lane
 from afdserve.exchange.link import Link
 from afdserve.exchange.mailbox import Rows, dtype_of, row_bytes
-from afdserve.exchange.messages import Answered, AttachCollective, Attached, Identity, Post
+from afdserve.exchange.messages import Answered, AttachCollective, Attached, Identity, Join, Post
 
 
 class Packet(NamedTuple):
@@ -124,6 +124,7 @@ class CollectiveLane(Lane):
 def join_pairs(link: Link, lanes: int, device: torch.device, timeout_s: float) -> list[Pair]:
     """The attention rank's half of `Attachment.connect`."""
     assert link.welcome is not None and link.channel is not None and link.attached is not None
+    link.channel.send(Join())
     sock = link.channel.socket
     store = groups.join_store(sock.getpeername()[0], link.attached.store_port)
     wire = groups.wire_device(device, link.welcome.device_type)

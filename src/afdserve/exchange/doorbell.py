@@ -19,7 +19,7 @@ class Doorbell:
             os.set_blocking(self.fd, False)
         self._poller = select.poll()
         self._poller.register(self.fd, select.POLLIN)
-        weakref.finalize(self, os.close, self.fd).atexit = False  # type: ignore[misc]
+        weakref.finalize(self, os.close, self.fd).atexit = False
 
     def ring(self) -> None:
         with contextlib.suppress(BlockingIOError):

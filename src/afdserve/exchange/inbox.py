@@ -84,4 +84,4 @@ class Attachment:
     close: Callable[[], None]
     descriptors: list[int] = field(default_factory=list)
     connect: Callable[[], None] = lambda: None
-    """Runs on the loop after the reply was sent, and may wait a bounded time for the peer."""
+    """Runs on the loop when the peer sends Join, and may wait a bounded time for it."""

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 
 from afdserve.exchange.doorbell import Doorbell
-from afdserve.exchange.mailbox import Mailbox, next_request
+from afdserve.exchange.mailbox import Mailbox, next_request, rows_needing
 from afdserve.placement import shard_experts
 
 CHECK_INTERVAL_S = 0.1
@@ -83,9 +83,9 @@ class HostLane(Lane):
                 self._check()
                 self.doorbell.wait(CHECK_INTERVAL_S)
             answer = self._answers[slot][:count]
-            defined = ((ids >= experts.start) & (ids < experts.stop)).any(1, keepdims=True)
+            defined = rows_needing(experts, ids)
             if not defined.all():
-                answer = torch.where(torch.from_numpy(defined), answer, 0)
+                answer = torch.where(torch.from_numpy(defined[:, None]), answer, 0)
             total = answer if total is None else total.float() + answer
         assert total is not None
         out.copy_(total)

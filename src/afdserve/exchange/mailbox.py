@@ -16,6 +16,7 @@ for each slot. An answer's row is defined only if the token has an expert in the
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from afdserve.config import MAX_FFN_RANKS
@@ -61,6 +62,11 @@ def dtype_of(identity: Identity) -> torch.dtype:
 
 def row_bytes(identity: Identity) -> int:
     return identity.hidden_size * dtype_of(identity).itemsize
+
+
+def rows_needing(experts: range, ids: np.ndarray) -> np.ndarray:
+    """For each row of `ids`, whether it names one of `experts`."""
+    return np.asarray(((ids >= experts.start) & (ids < experts.stop)).any(1))
 
 
 class Rows(NamedTuple):

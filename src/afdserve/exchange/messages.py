@@ -132,6 +132,10 @@ class Declined(Message):
     reason: str
 
 
+class Join(Message):
+    """`collective`: the attention rank is now waiting for this FFN rank, and no other, to meet."""
+
+
 class Heartbeat(Message):
     ready: bool
     transports: Annotated[list[Name], msgspec.Meta(max_length=4)]
@@ -162,6 +166,7 @@ _decode = msgspec.msgpack.Decoder(
     | AttachCollective
     | Attached
     | Declined
+    | Join
     | Heartbeat
     | Post
     | Answered

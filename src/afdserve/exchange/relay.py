@@ -135,7 +135,7 @@ class Route:
     def _send(self, request: int) -> None:
         tokens, experts = mailbox.tokens_of(request), self._peer.experts
         ids, weights = self._ids[:tokens], self._weights[:tokens]
-        needed = ((ids >= experts.start) & (ids < experts.stop)).any(1)
+        needed = mailbox.rows_needing(experts, ids)
         starts, lengths = row_runs(needed)
         if not len(starts):
             self._finish(request)

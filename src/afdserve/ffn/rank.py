@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import os
 import socket
 import threading
@@ -26,6 +27,7 @@ from afdserve.exchange.messages import (
     Declined,
     Heartbeat,
     Identity,
+    Join,
     Post,
     Refusal,
     Report,
@@ -185,6 +187,8 @@ class FfnRank:
                 elif isinstance(message, Heartbeat):
                     self._callers[channel] = caller, message
                     channel.send(message)
+                elif isinstance(message, Join) and attachment:
+                    loop.call(functools.partial(self._join, channel, attachment))
                 elif isinstance(message, Attach) and attachment is None:
                     attachment = self._attach(channel, message)
                     if attachment is not None:
@@ -213,15 +217,13 @@ class FfnRank:
             return None
         with contextlib.suppress(OSError):  # The next receive ends the connection, and cleans up.
             channel.send(attachment.reply, attachment.descriptors)
-
-        def connect() -> None:
-            try:
-                attachment.connect()
-            except RuntimeError as error:
-                self._refuse(channel, error)
-
-        loop.call(connect)
         return attachment
+
+    def _join(self, channel: Channel, attachment: Attachment) -> None:
+        try:
+            attachment.connect()
+        except RuntimeError as error:
+            self._refuse(channel, error)
 
     def _open(self, channel: Channel, message: Attach) -> Attachment:
         assert self._serving is not None
