@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from afdserve import __version__
+from afdserve import __version__, doctor
 from afdserve.config import KEY_ALIASES, parse_config, parse_devices
 from afdserve.errors import AfdError, ConfigError, report
 
@@ -102,6 +102,10 @@ def build_parser() -> Parser:
     status.set_defaults(run=_status, passes_flags=False, additional_config="{}", ffn=None)
     _add_settings(status, "--ffn-endpoints", "--afd-host", "--afd-port")
     status.add_argument("--json", action="store_true", help="print JSON instead of tables")
+
+    check = commands.add_parser("doctor", help="check this host, and list every problem")
+    check.set_defaults(run=lambda args, flags: doctor.run(args), passes_flags=False)
+    doctor.add_arguments(check)
     return parser
 
 

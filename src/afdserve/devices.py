@@ -1,7 +1,7 @@
 """The accelerators of this host, found without importing torch."""
 
 import os
-from collections.abc import MutableMapping, Sequence
+from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
@@ -10,6 +10,7 @@ from afdserve.config import CPU, Device
 from afdserve.errors import ConfigError
 
 VISIBLE_DEVICES = {"gpu": "CUDA_VISIBLE_DEVICES", "npu": "ASCEND_RT_VISIBLE_DEVICES"}
+START_METHOD = "VLLM_WORKER_MULTIPROC_METHOD"
 FORCE_CPU = "AFD_FORCE_CPU"
 """Set in a rank's environment to run it on the CPU even where there is an accelerator."""
 KEEP_DTYPE = "keep-dtype"
@@ -64,14 +65,23 @@ def check_devices(devices: Sequence[Device], found: Accelerators) -> None:
         )
 
 
+def cpu_tuning() -> dict[str, str]:
+    """Variables that torch reads as it is imported, less those that the user has set."""
+    tuning = {"THP_MEM_ALLOC_ENABLE": "1"}
+    if "OMP_WAIT_POLICY" not in os.environ:
+        tuning["GOMP_SPINCOUNT"] = "10000"  # Ranks take turns, so an idle team must soon sleep.
+    return {name: value for name, value in tuning.items() if name not in os.environ}
+
+
 def cpu_environment(*, beside_accelerators: bool) -> dict[str, str]:
-    """What makes a vLLM process use the CPU whatever else the host has."""
-    forced = {FORCE_CPU: KEEP_DTYPE if beside_accelerators else "1", "CUDA_VISIBLE_DEVICES": "-1"}
-    # vllm-ascend always claims the platform, and vLLM refuses two plugins that do.
-    return {**forced, "VLLM_PLUGINS": "afd"} if find_spec("vllm_ascend") else forced
-
-
-def share_cpu_cores(environment: MutableMapping[str, str]) -> None:
-    """Ranks on one CPU take turns, so an idle OpenMP team must soon stop spinning."""
-    if "OMP_WAIT_POLICY" not in environment:
-        environment.setdefault("GOMP_SPINCOUNT", "10000")
+    """What makes a new vLLM process use the CPU, whatever else the host has."""
+    environment = {
+        FORCE_CPU: KEEP_DTYPE if beside_accelerators else "1",
+        "CUDA_VISIBLE_DEVICES": "-1",
+        # A forked engine need not import vLLM again, which is most of a small model's start-up.
+        START_METHOD: os.environ.get(START_METHOD, "fork"),
+        **cpu_tuning(),
+    }
+    if find_spec("vllm_ascend"):  # It always claims the platform, and vLLM refuses two that do.
+        environment["VLLM_PLUGINS"] = "afd"
+    return environment

@@ -4,6 +4,7 @@ import dataclasses
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 
 from afdserve.experts.cpu_matmul import grouped_matmul, narrowed
 from afdserve.experts.reference import ACTIVATIONS, ExpertWeights
@@ -23,22 +24,27 @@ class CpuExperts:
         picks = np.flatnonzero((chosen >= 0) & (chosen < len(layer.up)))
         if not len(picks):
             return torch.zeros_like(hidden)
-        picks = picks[np.argsort(chosen[picks], kind="stable")]
-        expert_of_pick = chosen[picks].astype(np.int64)
-        experts, first = np.unique(expert_of_pick, return_index=True)
-        starts = np.append(first, len(picks))
-        tokens = torch.from_numpy(picks // ids.shape[1])
-        weight = torch.from_numpy(weights.numpy().reshape(-1, 1)[picks])
+        order = np.argsort(chosen[picks], kind="stable")
+        expert_of_row = chosen[picks[order]].astype(np.int64)
+        starts = np.flatnonzero(np.diff(expert_of_row, prepend=-1, append=-1))
+        experts = expert_of_row[starts[:-1]]
+        token_of_pick = picks // ids.shape[1]
+        weight = torch.from_numpy(weights.numpy().reshape(-1)[picks])
 
-        x = hidden.index_select(0, tokens)
+        x = hidden.index_select(0, torch.from_numpy(token_of_pick[order]))
         if layer.weight_on_input:
-            x *= weight
+            x *= weight[order, None]
         x = grouped_matmul(x, layer.up, experts, starts)
         if layer.up_bias is not None:
-            x += layer.up_bias[expert_of_pick]
+            x += layer.up_bias[expert_of_row]
         x = grouped_matmul(ACTIVATIONS[layer.activation](x), layer.down, experts, starts).float()
         if layer.down_bias is not None:
-            x += layer.down_bias[expert_of_pick]
-        if not layer.weight_on_input:
-            x *= weight
-        return x.new_zeros(hidden.shape).index_add_(0, tokens, x).to(hidden.dtype)
+            x += layer.down_bias[expert_of_row]
+        # A weighted sum of each token's rows; index_add_ would take as long as the products.
+        return F.embedding_bag(
+            torch.from_numpy(np.argsort(order)),
+            x,
+            torch.from_numpy(np.searchsorted(token_of_pick, np.arange(len(hidden)))),
+            mode="sum",
+            per_sample_weights=None if layer.weight_on_input else weight,
+        ).to(hidden.dtype)

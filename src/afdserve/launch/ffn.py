@@ -11,8 +11,8 @@ from afdserve.devices import (
     FORCE_CPU,
     check_devices,
     cpu_environment,
+    cpu_tuning,
     find_accelerators,
-    share_cpu_cores,
 )
 from afdserve.errors import AfdError, ConfigError, report
 from afdserve.health import serve_health
@@ -36,7 +36,7 @@ def run_ffn_rank(
     if device == CPU:
         if FORCE_CPU not in os.environ:
             os.environ.update(cpu_environment(beside_accelerators=found.count > 0))
-        share_cpu_cores(os.environ)
+        os.environ.update(cpu_tuning())
     signal.signal(signal.SIGINT, signal.SIG_DFL)
 
     # Leave without the interpreter's shutdown, which a communicator with no peer can block.

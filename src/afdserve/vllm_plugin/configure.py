@@ -7,7 +7,7 @@ from vllm.config import CompilationMode, CUDAGraphMode, VllmConfig
 from vllm.platforms import current_platform
 
 from afdserve.config import CPU, AfdConfig, parse_config
-from afdserve.devices import check_devices, find_accelerators, share_cpu_cores
+from afdserve.devices import check_devices, cpu_tuning, find_accelerators
 from afdserve.errors import ConfigError
 from afdserve.logs import log
 from afdserve.placement import shard_experts
@@ -103,7 +103,7 @@ def adjust_arguments(args: Any, config: AfdConfig) -> None:
     for name in ("VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS", "VLLM_ENGINE_READY_TIMEOUT_S"):
         os.environ.setdefault(name, str(int(patience) + 300))
     if current_platform.is_cpu():
-        share_cpu_cores(os.environ)
+        os.environ.update(cpu_tuning())
 
 
 def adjust_config(vllm_config: VllmConfig) -> None:

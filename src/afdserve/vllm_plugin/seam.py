@@ -86,6 +86,7 @@ class RemoteExperts(RoutedExperts):
 
     seam: Seam
     index: int
+    quant_method: Any
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         with torch.device("meta"):

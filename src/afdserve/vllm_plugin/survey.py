@@ -30,7 +30,7 @@ def expert_layers(model: nn.Module, kind: type[Layer]) -> list[Layer]:
         )
     if len(layers) > MAX_LAYERS:
         raise ConfigError(f"{len(layers)} expert layers are more than the limit, {MAX_LAYERS}.")
-    return layers  # type: ignore[return-value]
+    return layers
 
 
 def _checkpoint(vllm_config: VllmConfig) -> str:

@@ -1,4 +1,4 @@
-"""Paged causal attention on `scaled_dot_product_attention`, one request at a time."""
+"""Paged causal attention on `scaled_dot_product_attention`."""
 
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
@@ -15,6 +15,9 @@ from vllm.v1.attention.backend import (
 
 from afdserve.vllm_plugin.cpu.platform import lacks
 
+SHORT_CONTEXT = 256
+"""Decodes up to this length are padded into one call. Beyond it, the copy costs more than it saves."""
+
 
 class Sequence(NamedTuple):
     queries: slice
@@ -24,9 +27,32 @@ class Sequence(NamedTuple):
     """The same blocks as a slice, when they are consecutive and so need no copy."""
 
 
+class ShortDecodes(NamedTuple):
+    tokens: torch.Tensor
+    blocks: torch.Tensor
+    """Each request's blocks, padded to one length with its first, and flattened."""
+    mask: torch.Tensor
+    others: list[Sequence]
+
+
+def _short_decodes(sequences: list[Sequence], block_size: int) -> ShortDecodes | None:
+    short, others = [], []
+    for sequence in sequences:
+        decoding = sequence.queries.stop - sequence.queries.start == 1
+        (short if decoding and sequence.length <= SHORT_CONTEXT else others).append(sequence)
+    if len(short) < 2:
+        return None
+    width = max(len(sequence.blocks) for sequence in short)
+    blocks = [torch.cat([s.blocks, s.blocks[:1].expand(width - len(s.blocks))]) for s in short]
+    mask = torch.arange(width * block_size) < torch.tensor([[s.length] for s in short])
+    tokens = torch.tensor([sequence.queries.start for sequence in short])
+    return ShortDecodes(tokens, torch.cat(blocks), mask[:, None, None], others)
+
+
 @dataclass
 class PagedMetadata:
     sequences: list[Sequence]
+    short: ShortDecodes | None
     slot_blocks: torch.Tensor
     slot_offsets: torch.Tensor
 
@@ -50,7 +76,9 @@ class PagedMetadataBuilder(AttentionMetadataBuilder):
                 run = slice(int(blocks[0]), int(blocks[-1]) + 1) if consecutive else None
                 sequences.append(Sequence(slice(*starts[index : index + 2]), length, blocks, run))
         slots = common.slot_mapping[: common.num_actual_tokens].clamp(min=0)
-        return PagedMetadata(sequences, slots // size, slots % size)
+        return PagedMetadata(
+            sequences, _short_decodes(sequences, size), slots // size, slots % size
+        )
 
 
 class PagedSdpa(AttentionImpl):
@@ -76,6 +104,7 @@ class PagedSdpa(AttentionImpl):
         self.num_heads, self.head_size, self.num_kv_heads = num_heads, head_size, num_kv_heads
         self.scale, self.kv_cache_dtype = float(scale), kv_cache_dtype
         self._window, self._soft_cap, self._sinks = sliding_window, logits_soft_cap, sinks
+        self._plain = not logits_soft_cap and sinks is None
         self._owns_cache = kv_sharing_target_layer_name is None
 
     def forward(
@@ -94,8 +123,17 @@ class PagedSdpa(AttentionImpl):
         if self._owns_cache:
             slots = attn_metadata.slot_blocks, attn_metadata.slot_offsets
             kv_cache[slots] = torch.cat([key, value], dim=-1)[: len(slots[0])]
-        size = kv_cache.shape[1]
-        for queries, length, blocks, run in attn_metadata.sequences:
+        size, sequences, short = kv_cache.shape[1], attn_metadata.sequences, attn_metadata.short
+        if short and self._plain and (self._window or SHORT_CONTEXT) >= SHORT_CONTEXT:
+            count, sequences = len(short.tokens), short.others
+            cached = kv_cache.index_select(0, short.blocks).view(count, -1, *kv_cache.shape[2:])
+            grouped = query[short.tokens].view(count, self.num_kv_heads, -1, self.head_size)
+            keys, values = cached.transpose(1, 2).split(self.head_size, dim=-1)
+            out = F.scaled_dot_product_attention(
+                grouped, keys, values, short.mask, scale=self.scale
+            )
+            output[short.tokens] = out.flatten(1, 2)
+        for queries, length, blocks, run in sequences:
             count = queries.stop - queries.start
             first = max(length - count + 1 - self._window, 0) if self._window else 0
             skipped = first // size
@@ -110,8 +148,7 @@ class PagedSdpa(AttentionImpl):
     ) -> torch.Tensor:
         """`query` is [tokens, heads, size], for the last of the [kv_heads, length, size] keys."""
         count, length = len(query), keys.shape[1]
-        plain = not self._soft_cap and self._sinks is None
-        if count == 1 and plain:
+        if count == 1 and self._plain:
             grouped = query.view(1, self.num_kv_heads, -1, self.head_size)
             out = F.scaled_dot_product_attention(
                 grouped, keys[None], values[None], scale=self.scale
@@ -120,7 +157,7 @@ class PagedSdpa(AttentionImpl):
         back = torch.arange(length - count, length)[:, None] - torch.arange(length)
         visible = (back >= 0) & (back < (self._window or length))
         heads = query.transpose(0, 1)
-        if plain:
+        if self._plain:
             out = F.scaled_dot_product_attention(
                 heads[None], keys[None], values[None], visible, scale=self.scale, enable_gqa=True
             )

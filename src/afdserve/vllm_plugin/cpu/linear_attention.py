@@ -6,6 +6,8 @@ from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 from vllm.utils.torch_utils import LayerNameType, _resolve_layer_name
 
+from afdserve.vllm_plugin.cpu.attention import PagedMetadata
+
 CHUNK = 64
 
 
@@ -66,10 +68,13 @@ def gated_delta_net(
     log_decay = -layer.A_log.float().exp() * F.softplus(a.float() + layer.dt_bias)
     beta = b.float().sigmoid()
     starts = metadata.non_spec_query_start_loc.tolist()
+    # Which requests are new is read from a full-attention layer: this layer's own metadata takes
+    # a prompt of one token for a decode, which would continue from the slot's last user.
+    paged = next(m for m in context.attn_metadata.values() if isinstance(m, PagedMetadata))
 
     for index, slot in enumerate(metadata.non_spec_state_indices_tensor.tolist()):
         tokens = slice(starts[index], starts[index + 1])
-        if metadata.has_initial_state is not None and not metadata.has_initial_state[index]:
+        if paged.sequences[index].length == tokens.stop - tokens.start:
             histories[slot], states[slot] = 0, 0
         window = torch.cat([histories[slot].float(), mixed_qkv[tokens].float()])
         histories[slot] = window[-histories.shape[1] :]
@@ -84,5 +89,6 @@ def gated_delta_net(
             for x in (q, k)
         )
         inputs = q * key_size**-0.5, k, v.unflatten(1, (heads, -1)), log_decay[tokens], beta[tokens]
-        out, states[slot] = delta_rule(*(x.transpose(0, 1) for x in inputs), states[slot].float())
+        q, k, v, decays, betas = (x.transpose(0, 1) for x in inputs)
+        out, states[slot] = delta_rule(q, k, v, decays, betas, states[slot].float())
         core_attn_out[tokens] = out.transpose(0, 1)

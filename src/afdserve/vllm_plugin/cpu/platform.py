@@ -7,7 +7,7 @@ import psutil
 import torch
 from vllm.platforms.cpu import CpuPlatform
 
-from afdserve.devices import FORCE_CPU, KEEP_DTYPE
+from afdserve.devices import FORCE_CPU, KEEP_DTYPE, START_METHOD
 from afdserve.errors import ConfigError
 from afdserve.experts.cpu_matmul import has_fast_bfloat16
 
@@ -67,8 +67,10 @@ class PortableCpuPlatform(CpuPlatform):
         if parallel.worker_cls == "auto":
             parallel.worker_cls = f"{PACKAGE}.worker.PortableCpuWorker"
         block_size = cache.block_size if cache.user_specified_block_size else BLOCK_SIZE
+        start_method = os.environ.get(START_METHOD, "spawn")
         super().check_and_update_config(vllm_config)
-        # No threads are bound here, so one rank needs no worker process of its own.
+        # No threads are bound here, so a rank needs no freshly started process of its own.
+        os.environ[START_METHOD] = start_method
         parallel.distributed_executor_backend = executor
         if model is None:
             return
