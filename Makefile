@@ -1,0 +1,46 @@
+# `make serve MODEL=... FLAGS="--ffn 2"` serves another model, or passes flags to `afd serve`.
+MODEL ?= ibm-granite/granite-3.1-1b-a400m-instruct
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+UV := $(BIN)/uv
+
+.PHONY: serve install lint test test-all e2e pins
+
+serve: install
+	exec $(BIN)/afd serve $(MODEL) $(FLAGS)
+
+install: $(VENV)/.installed
+
+$(UV):
+	@$(PYTHON) -c 'import sys; sys.exit(None if sys.version_info >= (3, 11) else \
+		"afdserve needs Python 3.11 or newer. Name one: make PYTHON=python3.12")'
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet uv
+
+# Without bytecode, every vLLM process takes several times as long to start.
+$(VENV)/.installed: pyproject.toml constraints.txt | $(UV)
+	$(UV) pip install --python $(VENV) --compile-bytecode -c constraints.txt -e '.[dev]'
+	@touch $@
+
+$(VENV)/.e2e: $(VENV)/.installed
+	$(UV) pip install --python $(VENV) --compile-bytecode -c constraints.txt -e '.[dev,e2e]'
+	@touch $@
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+test: lint
+	$(BIN)/pytest tests/unit tests/integration
+
+test-all: test
+	$(BIN)/pytest -m slow tests/unit tests/integration
+
+e2e: $(VENV)/.e2e
+	$(BIN)/pytest -m gate tests/e2e
+
+pins: | $(UV)
+	$(UV) pip compile pyproject.toml --all-extras --no-header --no-annotate --quiet \
+		--python-version 3.11 -o constraints.txt

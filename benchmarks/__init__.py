@@ -1,0 +1,1 @@
+"""Benchmarks of whole servers. Run each with `python -m benchmarks.NAME --help`."""
