@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 from afdserve import __version__, doctor
 from afdserve.config import KEY_ALIASES, parse_config, parse_devices
 from afdserve.errors import AfdError, ConfigError, report
+from afdserve.launch.deployment import DRAIN_S, Wishes, plan_deployment
 
 SETTING_FLAGS = {
     "--ffn-replicas": ("ffn_replicas", "R", "copies of each shard (default 1)"),
@@ -83,6 +84,14 @@ def build_parser() -> Parser:
         "--host", default="127.0.0.1", metavar="H", help="of the API (default 127.0.0.1)"
     )
     serve.add_argument("--port", type=_port, metavar="P", help="of the API (default 8000)")
+    serve.add_argument(
+        "--ffn-http-port", type=_port, metavar="P",
+        help="/health and /metrics of the FFN ranks (with --attention 0, default --port)",
+    )  # fmt: skip
+    serve.add_argument(
+        "--shutdown-timeout", type=_count, default=DRAIN_S, metavar="S",
+        help=f"seconds that requests get to finish after a signal (default {DRAIN_S})",
+    )  # fmt: skip
     for short, name in (("-tp", "tensor_parallel_size"), ("-dp", "data_parallel_size")):
         spellings = f"--{name.replace('_', '-')}", f"--{name}", short
         serve.add_argument(*spellings, type=_size, help=argparse.SUPPRESS)
@@ -96,12 +105,16 @@ def build_parser() -> Parser:
     ffn.add_argument("--rank", type=_count, default=0, metavar="R", help="holds shard R mod M")
     ffn.add_argument("--device", metavar="D", help="an accelerator's index, or cpu")
     _add_settings(ffn, "--ffn-replicas", "--ffn-endpoints", "--afd-host", "--afd-port")
-    ffn.add_argument("--http-port", type=_port, metavar="P", help="answer /health here")
+    ffn.add_argument(
+        "--http-port", type=_port, metavar="P", help="answer /health and /metrics here"
+    )
 
     status = commands.add_parser("status", help="show the ranks; exit 0 if every shard is served")
     status.set_defaults(run=_status, passes_flags=False, additional_config="{}", ffn=None)
     _add_settings(status, "--ffn-endpoints", "--afd-host", "--afd-port")
-    status.add_argument("--json", action="store_true", help="print JSON instead of tables")
+    form = status.add_mutually_exclusive_group()
+    form.add_argument("--json", action="store_true", help="print JSON instead of tables")
+    form.add_argument("--watch", action="store_true", help="redraw every second, until Ctrl-C")
 
     check = commands.add_parser("doctor", help="check this host, and list every problem")
     check.set_defaults(run=lambda args, flags: doctor.run(args), passes_flags=False)
@@ -130,7 +143,6 @@ def _settings(args: argparse.Namespace) -> tuple[dict[str, Any], dict[str, Any]]
 
 def _serve(args: argparse.Namespace, flags: list[str]) -> int:
     from afdserve.devices import find_accelerators
-    from afdserve.launch.deployment import Wishes, plan_deployment
     from afdserve.launch.serve import serve
 
     settings, others = _settings(args)
@@ -144,6 +156,8 @@ def _serve(args: argparse.Namespace, flags: list[str]) -> int:
         tensor_parallel=args.tensor_parallel_size or 1,
         data_parallel=args.data_parallel_size,
         data_parallel_local=args.data_parallel_size_local,
+        drain_s=args.shutdown_timeout,
+        ffn_http_port=args.ffn_http_port,
         other_config=others,
         vllm_flags=flags,
     )
@@ -165,9 +179,12 @@ def _ffn(args: argparse.Namespace, flags: list[str]) -> int:
 
 def _status(args: argparse.Namespace, flags: list[str]) -> int:
     from afdserve.status import read_status
-    from afdserve.status_table import print_status
+    from afdserve.status_table import print_status, watch_status
 
-    status = read_status(parse_config(_settings(args)[0]))
+    config = parse_config(_settings(args)[0])
+    if args.watch:
+        watch_status(lambda: read_status(config))
+    status = read_status(config)
     if args.json:
         print(json.dumps(status.as_json(), indent=2))
     else:

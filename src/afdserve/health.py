@@ -1,4 +1,4 @@
-"""A `/health` route for probes."""
+"""The HTTP side of FFN ranks: `/health` for probes, and `/metrics` for Prometheus."""
 
 import threading
 from collections.abc import Callable
@@ -6,24 +6,37 @@ from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
+
 from afdserve.config import Endpoint
+from afdserve.metrics import Scrape, ffn_metrics
 from afdserve.ports import listen
+from afdserve.status import Status
 
 
-def serve_health(endpoint: Endpoint, flag: str, healthy: Callable[[], bool]) -> ThreadingHTTPServer:
-    """Answer 200 while `healthy()` and 503 otherwise, from a background thread."""
+def serve_health(
+    endpoint: Endpoint, flag: str, status: Callable[[], Status]
+) -> ThreadingHTTPServer:
+    """Answer from a background thread. `/health` is 200 while every FFN rank is ready, else 503."""
+    registry = CollectorRegistry()
+    registry.register(Scrape(lambda: ffn_metrics(status())))
 
     class Handler(BaseHTTPRequestHandler):
         timeout = 5
 
         def do_GET(self) -> None:
-            if self.path.split("?")[0] != "/health":
-                status = HTTPStatus.NOT_FOUND
-            else:
-                status = HTTPStatus.OK if healthy() else HTTPStatus.SERVICE_UNAVAILABLE
-            self.send_response(status)
-            self.send_header("Content-Length", "0")
+            path, code, body = self.path.split("?")[0], HTTPStatus.OK, b""
+            if path == "/metrics":
+                body = generate_latest(registry)
+            elif path != "/health":
+                code = HTTPStatus.NOT_FOUND
+            elif any(entry["state"] != "ready" for entry in status().of("ffn")):
+                code = HTTPStatus.SERVICE_UNAVAILABLE
+            self.send_response(code)
+            self.send_header("Content-Type", CONTENT_TYPE_LATEST)
+            self.send_header("Content-Length", str(len(body)))
             self.end_headers()
+            self.wfile.write(body)
 
         def log_message(self, format: str, *args: Any) -> None:
             pass

@@ -1,14 +1,18 @@
 """The state of a deployment, as its FFN ranks know it. There is no other place to ask."""
 
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
-from afdserve.config import AfdConfig
+from afdserve.config import MAX_LANE_TOKENS, AfdConfig
 from afdserve.errors import AfdError
 from afdserve.exchange.handshake import HANDSHAKE_TIMEOUT_S, dial
 from afdserve.exchange.messages import Report
 
 STATUS_VERSION = 1
+SERVER_ID = "AFD_SERVER_ID"
+"""A front end sets this for its engines, to tell its own attention ranks from other servers'."""
+BATCH_TOKEN_BOUNDS = tuple(1 << power for power in range(MAX_LANE_TOKENS.bit_length()))
 Entry = dict[str, Any]
 
 
@@ -47,29 +51,30 @@ def ask_rank(config: AfdConfig, rank: int) -> list[Entry]:
     return [{**own, "endpoint": str(endpoint)}, *callers]
 
 
-def read_status(config: AfdConfig) -> Status:
-    """Without `ffn_endpoints`, ranks are looked for on consecutive ports."""
+def ask_ranks(config: AfdConfig, ranks: Iterable[int]) -> list[list[Entry]]:
     with ThreadPoolExecutor(16) as pool:
+        return list(pool.map(lambda rank: ask_rank(config, rank), ranks))
 
-        def ask(ranks: range) -> list[list[Entry]]:
-            return list(pool.map(lambda rank: ask_rank(config, rank), ranks))
 
-        replies = ask(range(len(config.endpoints())))
-        while not config.ffn_endpoints:
-            # Rank 0 may be the one that is down, so look one port further than any rank says.
-            total = max(reply[0].get("ffn_ranks") or 0 for reply in replies)
-            if total > len(replies):
-                replies += ask(range(len(replies), total))
-            elif not total and len(replies) == 1 and config.port < 65535:
-                neighbour = ask_rank(config, 1)
-                if neighbour[0]["state"] == "down" or neighbour[0]["rank"] != 1:
-                    break
+def read_status(config: AfdConfig) -> Status:
+    """Without `ffn_endpoints`, the ranks are on consecutive ports, and say how many they are."""
+    replies = ask_ranks(config, range(len(config.endpoints())))
+    if not config.ffn_endpoints:
+        if len(replies) == 1 and replies[0][0]["state"] == "down" and config.port < 65535:
+            neighbour = ask_rank(config, 1)
+            if neighbour[0]["state"] != "down" and neighbour[0]["rank"] == 1:
                 replies.append(neighbour)
-            else:
-                break
+        total = max(reply[0].get("ffn_ranks", 0) for reply in replies)
+        replies += ask_ranks(config, range(len(replies), total))
+    return merge(replies)
+
+
+def merge(replies: list[list[Entry]]) -> Status:
+    """An attention rank appears once: as last heard of, with its longest wait for any shard."""
     attention: dict[tuple[int, str, int], Entry] = {}
     for entry in (entry for reply in replies for entry in reply[1:]):
         key = (entry["rank"], entry["host"], entry["pid"])
-        if key not in attention or entry["steps"] >= attention[key]["steps"]:
-            attention[key] = entry
+        both = entry, attention.get(key, entry)
+        waited = max(one["answer_seconds"] for one in both)
+        attention[key] = {**max(both, key=lambda one: one["steps"]), "answer_seconds": waited}
     return Status([attention[key] for key in sorted(attention)] + [reply[0] for reply in replies])

@@ -1,10 +1,16 @@
 """`afd status` for people."""
 
-from rich import box
-from rich.console import Console
-from rich.table import Table
+import time
+from collections.abc import Callable
+from typing import NoReturn
 
-from afdserve.status import Status
+from rich import box
+from rich.console import Console, Group
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+from afdserve.status import Entry, Status
 
 COLUMNS = {
     "attention": (
@@ -19,18 +25,59 @@ def _cell(value: object) -> str:
     return "-" if value is None else ", ".join(value) if isinstance(value, list) else str(value)
 
 
-def print_status(status: Status) -> None:
-    console = Console(markup=False, highlight=False)
+def slow_side(status: Status, earlier: Status | None = None) -> str:
+    """Compares the two halves of a layer's round trip, since `earlier` or since the start."""
+    before = {
+        (entry["endpoint"], entry["pid"]): entry for entry in (earlier or Status([])).of("ffn")
+    }
+
+    def gained(entry: Entry, field: str) -> float:
+        was = before.get((entry["endpoint"], entry["pid"]), {})
+        return float(entry.get(field, 0) - was.get(field, 0))
+
+    busy = [entry for entry in status.of("ffn") if gained(entry, "requests") > 0]
+    if not busy:
+        return "No traffic."
+    slowest = max(busy, key=lambda e: gained(e, "answer_seconds") / gained(e, "requests"))
+    experts, attention = (
+        1e3 * gained(slowest, field) / gained(slowest, "requests")
+        for field in ("answer_seconds", "attention_seconds")
+    )
+    side = f"FFN rank {slowest['rank']}" if experts > attention else "attention"
+    return (
+        f"Slow side: {side}. A layer spends {experts:.2f} ms with the experts and "
+        f"{attention:.2f} ms in attention and transit."
+    )
+
+
+def render(status: Status, earlier: Status | None = None) -> Group:
+    parts: list[Table | Text] = []
     for role, columns in COLUMNS.items():
         headers = (column.replace("_", " ") for column in columns)
         table = Table(*headers, title=TITLES[role], title_justify="left", box=box.SIMPLE_HEAD)
         table.collapse_padding, table.show_edge = True, False
         for entry in status.of(role):
-            table.add_row(*(_cell(entry[column]) for column in columns))
+            table.add_row(*(Text(_cell(entry[column])) for column in columns))
         if table.rows:
-            console.print(table, "")
-    for entry in status.of("ffn"):
-        if entry["state"] == "down":
-            console.print(f"FFN rank {entry['rank']} at {entry['endpoint']}: {entry['problem']}.")
+            parts += [table, Text()]
+    lines = [
+        f"FFN rank {entry['rank']} at {entry['endpoint']}: {entry['problem']}."
+        for entry in status.of("ffn")
+        if entry["state"] == "down"
+    ]
     unserved = ", ".join(map(str, status.unserved_shards))
-    console.print(f"Shards not served: {unserved}." if unserved else "Every shard is served.")
+    lines.append(f"Shards not served: {unserved}." if unserved else "Every shard is served.")
+    return Group(*parts, *map(Text, [*lines, slow_side(status, earlier)]))
+
+
+def print_status(status: Status) -> None:
+    Console().print(render(status))
+
+
+def watch_status(read: Callable[[], Status]) -> NoReturn:
+    status = read()
+    with Live(render(status), auto_refresh=False) as live:
+        while True:
+            time.sleep(1.0)
+            earlier, status = status, read()
+            live.update(render(status, earlier), refresh=True)

@@ -66,6 +66,9 @@ def main():
     torch.testing.assert_close(answer(one, 1), toy.expected(2, *first))
     torch.testing.assert_close(answer(other, 7), toy.expected(2, *second)[2:])
 
+    load = torch.cat([first[1], second[1][2:]]).flatten().bincount(minlength=toy.EXPERTS)
+    assert [n for e in executors for n in e.expert_load().values()] == load.tolist()
+
     # Padding is not sent, and comes back as zeros. The table's stale row is ignored.
     for seed in range(2):
         hidden, ids, weights = toy.batch(4, seed)

@@ -93,7 +93,7 @@ def test_an_ffn_launch_line_starts_a_rank_for_each_dp_tp_device(plan):
         data_parallel_size_local=None, device_ids=None, additional_config={"afd": afd},
     )  # fmt: skip
     deployment = plan(ffn_host_command(args, parse_config(afd), written)[len(AFD) :], gpus=4)
-    assert deployment.attention is None and deployment.http.port == 9000
+    assert deployment.attention is None and deployment.ffn_http.port == 9000
     assert [value(x, "--device") for x in deployment.ffn.values()] == ["0", "1", "2", "3"]
     assert settings(deployment.ffn[3]).num_ffn_ranks == 4
     assert value(deployment.ffn[3], "--dtype") == "half"

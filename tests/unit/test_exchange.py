@@ -238,12 +238,15 @@ def test_a_departed_rank_leaves_no_descriptor_or_mapping_behind():
         eventually(lambda: all(now <= was for now, was in zip(usage(pid), before, strict=True)))
 
 
-def test_a_lane_beyond_the_limit_is_refused_by_name(monkeypatch):
-    monkeypatch.setattr(ffn_rank, "MAX_LANES", 2)
-    with Deployment() as d:
+@pytest.mark.parametrize(
+    ("limit", "complaint"),
+    [({"max_lanes": 2}, "limit of 2 lanes"), ({"max_lane_mib": 4}, "limit of 4 MiB")],
+)
+def test_a_lane_beyond_a_limit_is_refused_by_name(limit, complaint):
+    with Deployment(connector_extra_config=limit) as d:
         d.ffn()
         served = d.attention(lanes=2)
-        with pytest.raises(Refused, match="limit of 2 lanes"):
+        with pytest.raises(Refused, match=complaint):
             d.attention(1)
         assert_answers(served, 3)
 

@@ -1,6 +1,7 @@
 """An attention rank's side of the exchange: its lanes, and which FFN rank answers each shard."""
 
 import os
+import secrets
 import socket
 import threading
 import time
@@ -19,6 +20,7 @@ from afdserve.exchange.messages import Caller, Heartbeat, Identity, StepCounters
 from afdserve.exchange.relay import Relay
 from afdserve.logs import log
 from afdserve.placement import shard_experts
+from afdserve.status import SERVER_ID
 
 WATCH_S = 0.1
 PROGRESS_S = 10.0
@@ -41,7 +43,8 @@ class Exchange:
         max_tokens: int | None = None,
     ) -> None:
         self.config, self.identity, self.device = config, identity, device
-        self.caller = Caller(rank, socket.gethostname(), os.getpid())
+        server = os.environ.get(SERVER_ID) or secrets.token_hex(8)
+        self.caller = Caller(rank, socket.gethostname(), os.getpid(), server)
         limit = config.connector_extra_config.lane_tokens
         self.lane_count, self.lane_tokens = lane_count, min(limit, max_tokens or limit)
         self.collective = config.connector == "collective"

@@ -44,6 +44,7 @@ class Request:
     signal: Signal | None = None
     signalled: bool = False
     """Set by an executor that writes `signal` itself."""
+    seen_at: float = 0.0
 
 
 class Inbox(ABC):
@@ -54,6 +55,7 @@ class Inbox(ABC):
 
     def __init__(self, station: Station, lane: int, capacity: int) -> None:
         self.station, self.lane, self.capacity = station, lane, capacity
+        self.answer_seconds = 0.0
 
     @abstractmethod
     def take(self) -> Request | None:

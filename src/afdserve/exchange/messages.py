@@ -40,6 +40,8 @@ class Caller(msgspec.Struct, frozen=True):
     rank: Index
     host: Name
     pid: Index
+    server: Name
+    """Shared by the ranks behind one front end, and by no rank of another or an earlier one."""
 
 
 class StepCounters(msgspec.Struct):

@@ -57,6 +57,12 @@ class Mirrors:
         self._agent: Agent | None = None
         self._resting: list[tuple[float, Mailbox]] = []
 
+    def idle_bytes(self, wanted_tokens: int | None) -> int:
+        """Memory held by mirrors that have no peer, and cannot now serve lanes of that size."""
+        now = time.monotonic()
+        idle = [box for at, box in self._resting if at > now or box.tokens != wanted_tokens]
+        return sum(box.payload.size for box in idle)
+
     def _mirror(self, agent: Agent, tokens: int) -> Mailbox:
         for entry in self._resting:
             if entry[0] < time.monotonic() and entry[1].tokens == tokens:

@@ -58,7 +58,7 @@ def _locate(table, token):  # type: ignore[no-untyped-def]
 
 @triton.jit
 def _gather(  # type: ignore[no-untyped-def]
-    table, hidden, ids, weights,
+    table, hidden, ids, weights, load,
     H: tl.constexpr, K: tl.constexpr, FIRST: tl.constexpr, COUNT: tl.constexpr,
     BLOCK_H: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
@@ -76,6 +76,7 @@ def _gather(  # type: ignore[no-untyped-def]
     tl.store(hidden + token * H + h, values, h < H)
     tl.store(ids + token * K + k, tl.where(held, expert - FIRST, COUNT), k < K)
     tl.store(weights + token * K + k, tl.where(held, weight, 0.0), k < K)
+    tl.atomic_add(load + (expert - FIRST), 1, held, sem="relaxed")
 
 
 @triton.jit
@@ -122,6 +123,7 @@ class CudaExecutor(Executor):
         with device:
             self._table = torch.zeros(cells, dtype=torch.int64)
             self._completed = torch.zeros(1, dtype=torch.int64)
+            self._load = torch.zeros(len(experts), dtype=torch.int64)
             self._hidden = torch.zeros(
                 MAX_BATCH_TOKENS, identity.hidden_size, dtype=dtype_of(identity)
             )
@@ -137,7 +139,7 @@ class CudaExecutor(Executor):
         hidden, ids, weights = self._hidden[:tokens], self._ids[:tokens], self._weights[:tokens]
         _fetch[(1,)](self._tables, self._table, self._completed)
         _gather[(tokens,)](
-            self._table, hidden, ids, weights, size, top_k, self._experts.start,
+            self._table, hidden, ids, weights, self._load, size, top_k, self._experts.start,
             len(self._experts), block, triton.next_power_of_2(top_k),
         )  # fmt: skip
         answers = self._layers[layer](hidden, ids, weights).contiguous()
@@ -192,6 +194,9 @@ class CudaExecutor(Executor):
         while self._in_flight and self._in_flight[0][0] <= self._completed_count[0]:
             finished += self._in_flight.popleft()[1]
         return finished
+
+    def expert_load(self) -> dict[str, int]:
+        return dict(zip(map(str, self._experts), self._load.tolist(), strict=True))
 
     @property
     def has_room(self) -> bool:

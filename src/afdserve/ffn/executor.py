@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
 
 from afdserve.config import MAX_LANE_TOKENS
@@ -28,6 +29,10 @@ class Executor(ABC):
     def finished(self) -> list[Request]:
         """The requests whose answers became complete since the last call."""
 
+    @abstractmethod
+    def expert_load(self) -> dict[str, int]:
+        """The tokens sent to each expert so far, over all layers. Any thread may ask."""
+
     @property
     def has_room(self) -> bool:
         return True
@@ -44,6 +49,10 @@ class EagerExecutor(Executor):
     def __init__(self, layers: Sequence[ExpertLayer], experts: range, device: torch.device):
         self._layers, self._experts, self._device = layers, experts, device
         self._finished: list[Request] = []
+        self._load = np.zeros(len(experts) + 1, dtype=np.int64)
+
+    def expert_load(self) -> dict[str, int]:
+        return dict(zip(map(str, self._experts), self._load[:-1].tolist(), strict=True))
 
     def start(self, batch: list[Request]) -> None:
         # `cat` copies, so a peer that rewrites its lane cannot change ids once they are checked.
@@ -55,6 +64,7 @@ class EagerExecutor(Executor):
         held = (ids >= self._experts.start) & (ids < self._experts.stop)
         if held.any():
             ids = torch.where(held, ids - self._experts.start, count)
+            self._load += np.bincount(ids.cpu().numpy().ravel(), minlength=count + 1)
             answers = self._layers[batch[0].layer](hidden, ids, weights)
         else:
             answers = torch.zeros_like(hidden)

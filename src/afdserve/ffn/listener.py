@@ -13,6 +13,7 @@ from afdserve.exchange.handshake import check_may_listen
 from afdserve.ports import listen
 
 MAX_STRANGERS = 64
+MAX_CONNECTIONS = 1024
 
 
 class Listener:
@@ -56,6 +57,9 @@ class Listener:
 
     def _adopt(self, channel: Channel) -> None:
         with self._lock:
+            if len(self._channels) >= MAX_CONNECTIONS:
+                channel.close()
+                return
             self._channels.add(channel)
             self._strangers[channel] = None
             if len(self._strangers) > MAX_STRANGERS:

@@ -1,10 +1,11 @@
 """The FFN rank's one working thread: take requests, batch them, compute, answer."""
 
+import bisect
 import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from afdserve.errors import AfdError
@@ -12,6 +13,7 @@ from afdserve.exchange.doorbell import Doorbell, Pacer
 from afdserve.exchange.inbox import Inbox, Request
 from afdserve.ffn.executor import Executor
 from afdserve.ffn.scheduler import Scheduler
+from afdserve.status import BATCH_TOKEN_BOUNDS
 
 DEVICE_TIMEOUT_S = 120.0
 T = TypeVar("T")
@@ -22,6 +24,13 @@ class WorkCounters:
     requests: int = 0
     batches: int = 0
     tokens: int = 0
+    batch_sizes: list[int] = field(default_factory=lambda: [0] * len(BATCH_TOKEN_BOUNDS))
+    """How many batches fell into each bucket of BATCH_TOKEN_BOUNDS."""
+    compute_seconds: float = 0.0
+    answer_seconds: float = 0.0
+    """Summed over requests, from when each was seen until it was answered."""
+    attention_seconds: float = 0.0
+    """Summed over requests within a step, from a lane's answer until its next request."""
 
 
 def _fulfil(function: Callable[[], T], future: "Future[T]") -> None:
@@ -36,10 +45,10 @@ class Loop:
 
     def __init__(self, executor: Executor, scheduler: Scheduler, doorbell: Doorbell) -> None:
         self.scheduler, self.counters = scheduler, WorkCounters()
-        self._executor, self._doorbell = executor, doorbell
+        self.executor, self._doorbell = executor, doorbell
         self._on_error: dict[Inbox, Callable[[Exception], None]] = {}
-        self._free: dict[Inbox, None] = {}
-        """The inboxes with no request here, as an ordered set."""
+        self._free: dict[Inbox, float] = {}
+        """The inboxes with no request here, and when each was last answered."""
         self._calls: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
         self._pacer = Pacer()
         self._progress_at = 0.0
@@ -58,7 +67,7 @@ class Loop:
 
     def add(self, inbox: Inbox, on_error: Callable[[Exception], None]) -> None:
         self._on_error[inbox] = on_error
-        self._free[inbox] = None
+        self._free[inbox] = 0.0
 
     def remove(self, inbox: Inbox) -> None:
         """When this returns, the device no longer refers to the inbox's memory."""
@@ -73,7 +82,7 @@ class Loop:
             on_error(error)
 
     def _drain(self) -> None:
-        while self._executor.busy:
+        while self.executor.busy:
             self._collect()
 
     def run(self) -> None:
@@ -85,7 +94,7 @@ class Loop:
         self._drain()
 
     def _timeout(self) -> float:
-        if self._executor.busy:
+        if self.executor.busy:
             return 0.0
         timeout = self._pacer.timeout(polled=any(inbox.polled for inbox in self._on_error))
         return timeout and min(timeout, self.scheduler.patience(time.monotonic()))
@@ -100,37 +109,50 @@ class Loop:
                 self._drop(inbox, error)
                 continue
             if request is not None:
-                del self._free[inbox]
-                self._pacer.saw_activity()
-                if request.tokens:
-                    self.scheduler.add(request, time.monotonic())
-                else:
-                    self._answer(request)
-        if not self._executor.has_room:
+                self._admit(request)
+        if not self.executor.has_room:
             return False
-        batch = self.scheduler.next_batch(time.monotonic())
+        now = time.monotonic()
+        batch = self.scheduler.next_batch(now)
         if not batch:
             return False
-        self._executor.start(batch)
-        self._progress_at = time.monotonic()
-        self.counters.requests += len(batch)
-        self.counters.batches += 1
-        self.counters.tokens += sum(request.tokens for request in batch)
+        if not self.executor.busy:
+            self._progress_at = now
+        counters, tokens = self.counters, sum(request.tokens for request in batch)
+        self.executor.start(batch)
+        counters.requests += len(batch)
+        counters.batches += 1
+        counters.tokens += tokens
+        counters.batch_sizes[bisect.bisect_left(BATCH_TOKEN_BOUNDS, tokens)] += 1
         self._collect()
         return True
 
+    def _admit(self, request: Request) -> None:
+        request.seen_at = now = time.monotonic()
+        answered_at = self._free.pop(request.inbox)
+        if request.layer and answered_at:
+            self.counters.attention_seconds += now - answered_at
+        self._pacer.saw_activity()
+        if request.tokens:
+            self.scheduler.add(request, now)
+        else:
+            self._answer(request, now)
+
     def _collect(self) -> None:
-        for request in self._executor.finished():
-            self._progress_at = time.monotonic()
+        if finished := self.executor.finished():
+            now = time.monotonic()
+            self.counters.compute_seconds += now - self._progress_at
+            self._progress_at = now
             self._pacer.saw_activity()
-            self._answer(request)
-        if self._executor.busy and time.monotonic() - self._progress_at > DEVICE_TIMEOUT_S:
+            for request in finished:
+                self._answer(request, now)
+        if self.executor.busy and time.monotonic() - self._progress_at > DEVICE_TIMEOUT_S:
             raise AfdError(
                 f"The device has not finished a batch in {DEVICE_TIMEOUT_S:g} s. "
                 "Check its health, and restart this rank."
             )
 
-    def _answer(self, request: Request) -> None:
+    def _answer(self, request: Request, now: float) -> None:
         inbox = request.inbox
         if inbox not in self._on_error:
             return
@@ -139,5 +161,7 @@ class Loop:
         except (RuntimeError, OSError) as error:
             self._drop(inbox, error)
             return
-        self._free[inbox] = None
-        self.scheduler.answered(request, time.monotonic())
+        self._free[inbox] = now
+        inbox.answer_seconds += now - request.seen_at
+        self.counters.answer_seconds += now - request.seen_at
+        self.scheduler.answered(request, now)

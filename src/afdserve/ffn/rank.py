@@ -8,41 +8,30 @@ import socket
 import threading
 from typing import Any
 
-import msgspec
 import torch
 
 from afdserve.config import AfdConfig
-from afdserve.errors import AfdError, ProtocolError, Refused
-from afdserve.exchange import collective, local
+from afdserve.errors import AfdError
 from afdserve.exchange.channel import Channel
 from afdserve.exchange.doorbell import Doorbell
 from afdserve.exchange.handshake import check_identity, greet
-from afdserve.exchange.inbox import Attachment, Station
+from afdserve.exchange.inbox import Station
 from afdserve.exchange.messages import (
-    Attach,
-    AttachCollective,
-    AttachLocal,
-    AttachNetwork,
     Caller,
-    Declined,
-    Heartbeat,
     Identity,
-    Join,
-    Post,
     Refusal,
     Report,
-    StepCounters,
     Welcome,
 )
-from afdserve.exchange.network import Mirrors
+from afdserve.ffn.attachments import Attachments
 from afdserve.ffn.executor import MAX_BATCH_TOKENS, Executor
 from afdserve.ffn.listener import Listener
 from afdserve.ffn.loop import Loop, WorkCounters
 from afdserve.ffn.scheduler import Scheduler, WaitCounters
+from afdserve.ffn.session import Session
 from afdserve.logs import log
 from afdserve.placement import shard_of_rank
 
-MAX_LANES = 256
 SILENT_FOR_TIMEOUTS = 6
 """An attention rank gets this many times `peer_timeout_s`: compiling can starve its heartbeat."""
 SYNC_WAIT_MS = {"cpu": 20.0}
@@ -63,10 +52,9 @@ class FfnRank:
         self.shard = shard_of_rank(rank, self.shards)
         self.mode = "async" if config.async_mode else "sync"
         self.identity: Identity | None = None
-        self._serving: tuple[Loop, Station, Mirrors] | None = None
+        self._serving: tuple[Loop, Attachments] | None = None
         self._device_type = self._device_id = ""
-        self._callers: dict[Channel, tuple[Caller, Heartbeat]] = {}
-        self._lanes = 0
+        self._sessions: set[Session] = set()
         self._last_complaint = ""
         self._stopped = threading.Event()
         self.listener = Listener(config.endpoint(rank), self._converse)
@@ -91,7 +79,7 @@ class FfnRank:
         scheduler = Scheduler(len(self.identity.layers), MAX_BATCH_TOKENS, wait_s)
         loop = Loop(executor, scheduler, station.doorbell)
         self._device_type, self._device_id = device.type, device_id(device)
-        self._serving = loop, station, Mirrors(station)
+        self._serving = loop, Attachments(station, loop)
         log.info(
             "FFN rank %d is ready at %s in %s mode", self.rank, self.listener.endpoint, self.mode
         )
@@ -110,7 +98,7 @@ class FfnRank:
 
     def report(self) -> list[dict[str, Any]]:
         """Status entries: this rank's, then those of the attention ranks connected to it."""
-        loop = self._serving[0] if self._serving else None
+        loop, attachments = self._serving or (None, None)
         own = {
             "role": "ffn",
             "rank": self.rank,
@@ -121,20 +109,13 @@ class FfnRank:
             "shards": self.shards,
             "ffn_ranks": len(self.config.endpoints()),
             "mode": self.mode,
+            "lanes": attachments.lanes if attachments else 0,
+            "lane_bytes": attachments.bytes if attachments else 0,
+            "expert_load": loop.executor.expert_load() if loop else {},
             **dataclasses.asdict(loop.counters if loop else WorkCounters()),
             **dataclasses.asdict(loop.scheduler.counters if loop else WaitCounters()),
         }
-        callers = [
-            {
-                "role": "attention",
-                **msgspec.structs.asdict(caller),
-                "state": "ready" if beat.ready else "starting",
-                "transports": beat.transports,
-                **msgspec.structs.asdict(beat.counters),
-            }
-            for caller, beat in list(self._callers.values())
-        ]
-        return [own, *callers]
+        return [own, *(session.entry() for session in list(self._sessions))]
 
     def _converse(self, channel: Channel) -> None:
         try:
@@ -170,82 +151,11 @@ class FfnRank:
         channel.shutdown()
 
     def _attend(self, channel: Channel, caller: Caller) -> None:
-        """Echo an attention rank's heartbeats. They never wait for the loop, however busy it is."""
         assert self._serving is not None
-        loop = self._serving[0]
-        patience = SILENT_FOR_TIMEOUTS * self.config.connector_extra_config.peer_timeout_s
-        self._callers[channel] = caller, Heartbeat(False, [], StepCounters())
-        attachment: Attachment | None = None
+        refuse = functools.partial(self._refuse, channel)
+        session = Session(caller, channel, *self._serving, self._stopped, refuse)
+        self._sessions.add(session)
         try:
-            while (message := channel.receive(patience)) is not None:
-                if (
-                    isinstance(message, Post)
-                    and attachment
-                    and message.lane < len(attachment.inboxes)
-                ):
-                    attachment.inboxes[message.lane].posted(message)
-                elif isinstance(message, Heartbeat):
-                    self._callers[channel] = caller, message
-                    channel.send(message)
-                elif isinstance(message, Join) and attachment:
-                    loop.call(functools.partial(self._join, channel, attachment))
-                elif isinstance(message, Attach) and attachment is None:
-                    attachment = self._attach(channel, message)
-                    if attachment is not None:
-                        log.info("Attention rank %d on %s attached", caller.rank, caller.host)
-                else:
-                    raise ProtocolError(f"unexpected {type(message).__name__}")
+            session.run(SILENT_FOR_TIMEOUTS * self.config.connector_extra_config.peer_timeout_s)
         finally:
-            del self._callers[channel]
-            if attachment is not None and self.ready:
-                log.info("Attention rank %d on %s left", caller.rank, caller.host)
-                loop.call(lambda: self._close(attachment))
-
-    def _attach(self, channel: Channel, message: Attach) -> Attachment | None:
-        assert self._serving is not None
-        loop = self._serving[0]
-        opening = loop.call(lambda: self._open(channel, message))
-        while not opening.done():
-            if self._stopped.wait(0.005):
-                return None
-        try:
-            attachment = opening.result()
-        except Refused:
-            raise
-        except Exception as error:  # The drivers' and NIXL's exceptions share no base class.
-            channel.send(Declined(str(error) or type(error).__name__))
-            return None
-        with contextlib.suppress(OSError):  # The next receive ends the connection, and cleans up.
-            channel.send(attachment.reply, attachment.descriptors)
-        return attachment
-
-    def _join(self, channel: Channel, attachment: Attachment) -> None:
-        try:
-            attachment.connect()
-        except RuntimeError as error:
-            self._refuse(channel, error)
-
-    def _open(self, channel: Channel, message: Attach) -> Attachment:
-        assert self._serving is not None
-        loop, station, mirrors = self._serving
-        if self._lanes + message.lanes > MAX_LANES:
-            raise Refused(f"it serves its limit of {MAX_LANES} lanes. Add FFN replicas")
-        if isinstance(message, AttachLocal):
-            descriptors = channel.descriptors(local.DESCRIPTORS_PER_LANE * message.lanes)
-            attachment = local.accept(station, message, descriptors)
-        elif isinstance(message, AttachNetwork):
-            attachment = mirrors.accept(message, channel)
-        else:
-            assert isinstance(message, AttachCollective)
-            attachment = collective.accept(station, message, channel)
-        self._lanes += message.lanes
-        for inbox in attachment.inboxes:
-            loop.add(inbox, lambda error: self._refuse(channel, error))
-        return attachment
-
-    def _close(self, attachment: Attachment) -> None:
-        assert self._serving is not None
-        for inbox in attachment.inboxes:
-            self._serving[0].remove(inbox)
-        self._lanes -= len(attachment.inboxes)
-        attachment.close()
+            self._sessions.remove(session)

@@ -10,6 +10,9 @@ from afdserve.errors import ConfigError
 from afdserve.launch.commands import AFD, VLLM, additional_config, without_flags
 from afdserve.logs import log
 
+DRAIN_S = 2
+"""How long requests may finish after a signal. More would take Ctrl-C past ten seconds."""
+
 
 class Launch(NamedTuple):
     name: str
@@ -32,6 +35,8 @@ class Wishes:
     tensor_parallel: int = 1
     data_parallel: int | None = None
     data_parallel_local: int | None = None
+    drain_s: int = DRAIN_S
+    ffn_http_port: int | None = None
     other_config: Mapping[str, Any] = field(default_factory=dict)
     vllm_flags: Sequence[str] = ()
 
@@ -43,7 +48,10 @@ class Deployment:
     attention: Launch | None
     ffn: dict[int, Launch]
     http: Endpoint | None
-    """The API, or with no attention ranks the FFN ranks' `/health`."""
+    """The API."""
+    ffn_http: Endpoint | None
+    """`/health` and `/metrics` of this host's FFN ranks."""
+    drain_s: int
 
 
 def _attention_ranks(wishes: Wishes, config: AfdConfig) -> int:
@@ -131,15 +139,13 @@ def plan_deployment(wishes: Wishes, found: Accelerators) -> Deployment:
         )
         for rank, device in zip(ffn_ranks, ffn_devices, strict=True)
     }  # fmt: skip
-    port = wishes.port or (8000 if ranks else None)
-    http = (
-        None if port is None or "--headless" in wishes.vllm_flags else Endpoint(wishes.host, port)
-    )
+    has_api = ranks and "--headless" not in wishes.vllm_flags
+    http = Endpoint(wishes.host, wishes.port or 8000) if has_api else None
     attention = None
     if ranks:
         flags = [*wishes.vllm_flags, "--tensor-parallel-size", str(wishes.tensor_parallel)]
         engines = wishes.data_parallel or ranks // wishes.tensor_parallel
-        flags += ["--data-parallel-size", str(engines)]
+        flags += ["--data-parallel-size", str(engines), "--shutdown-timeout", str(wishes.drain_s)]
         if wishes.data_parallel_local is not None:
             flags += ["--data-parallel-size-local", str(wishes.data_parallel_local)]
         if http is not None:
@@ -150,4 +156,6 @@ def plan_deployment(wishes: Wishes, found: Accelerators) -> Deployment:
         command = [*VLLM, "serve", wishes.model, *flags]
         command += configured("attention", num_attention_ranks=counted)
         attention = Launch("attention", command, environment(attention_devices[0]))
-    return Deployment(wishes.model, config, attention, ffn, http)
+    ffn_port = wishes.ffn_http_port or (None if ranks else wishes.port)
+    ffn_http = Endpoint(wishes.host, ffn_port) if ffn and ffn_port else None
+    return Deployment(wishes.model, config, attention, ffn, http, ffn_http, wishes.drain_s)

@@ -17,6 +17,7 @@ from afdserve.devices import (
 from afdserve.errors import AfdError, ConfigError, report
 from afdserve.health import serve_health
 from afdserve.launch.commands import plugin_environment
+from afdserve.status import merge
 
 
 def run_ffn_rank(
@@ -68,7 +69,7 @@ def _serve(
     server = FfnRank(config, rank)
     if http_port is not None:
         endpoint = Endpoint(config.endpoint(rank).host, http_port)
-        serve_health(endpoint, "--http-port", lambda: server.ready)
+        serve_health(endpoint, "--http-port", lambda: merge([server.report()]))
 
     from afdserve.vllm_plugin.ffn_engine import ffn_config, ffn_executor, open_device
 

@@ -3,6 +3,7 @@
 import http.client
 import json
 import shlex
+import ssl
 import sys
 import threading
 import time
@@ -13,16 +14,17 @@ from afdserve.errors import AfdError, ConfigError
 from afdserve.exchange.handshake import check_may_listen
 from afdserve.health import serve_health
 from afdserve.launch.commands import plugin_environment
-from afdserve.launch.deployment import Deployment, Launch
+from afdserve.launch.deployment import Deployment
 from afdserve.launch.supervisor import Child, StopRequest, Supervisor
 from afdserve.logs import log
 from afdserve.ports import check_free
-from afdserve.status import ask_rank
+from afdserve.status import Status, ask_ranks, merge
 
 POLL_S = 0.2
 PROGRESS_S = 15.0
-ATTENTION_GRACE_S = 5.0
+ATTENTION_GRACE_S = 4.0
 FFN_GRACE_S = 2.0
+FIRST_BACK_OFF_S = 1.0
 MAX_RESTARTS = 5
 RESTART_WINDOW_S = 600.0
 
@@ -40,8 +42,13 @@ def _dialable(endpoint: Endpoint) -> Endpoint:
     )
 
 
-def answers_health(endpoint: Endpoint) -> bool:
+def answers_health(endpoint: Endpoint, *, tls: bool = False) -> bool:
     connection = http.client.HTTPConnection(*_dialable(endpoint), timeout=1.0)
+    if tls:  # It is our own child that answers, whatever name its certificate bears.
+        trusting = ssl._create_unverified_context()
+        connection = http.client.HTTPSConnection(
+            *_dialable(endpoint), timeout=1.0, context=trusting
+        )
     try:
         connection.request("GET", "/health")
         return connection.getresponse().status == 200
@@ -52,49 +59,53 @@ def answers_health(endpoint: Endpoint) -> bool:
 
 
 def preflight(deployment: Deployment) -> None:
-    endpoints = [deployment.config.endpoint(rank) for rank in deployment.ffn]
-    for endpoint in endpoints:
+    wanted = [(deployment.config.endpoint(rank), "--afd-port") for rank in deployment.ffn]
+    for endpoint, _ in wanted:
         check_may_listen(endpoint.host)
-        check_free(endpoint, "--afd-port")
-    if deployment.http is not None:
-        if deployment.http.port in [endpoint.port for endpoint in endpoints]:
-            raise ConfigError(
-                f"Port {deployment.http.port} is wanted for both HTTP and an FFN rank. Change "
-                "--port or --afd-port."
-            )
-        check_free(deployment.http, "--port")
+    ffn_flag = "--ffn-http-port" if deployment.attention else "--port"
+    servers = (deployment.http, "--port"), (deployment.ffn_http, ffn_flag)
+    for server, flag in servers:
+        if server is not None:
+            if clash := [other for at, other in wanted if at.port == server.port]:
+                raise ConfigError(
+                    f"{flag} and {clash[0]} both want port {server.port}. Change one."
+                )
+            wanted.append((server, flag))
+    for endpoint, flag in wanted:
+        check_free(endpoint, flag)
 
 
 class Launcher:
     def __init__(self, deployment: Deployment, supervisor: Supervisor) -> None:
         self._deployment, self._supervisor = deployment, supervisor
-        self._ffn = {rank: self._start(launch) for rank, launch in deployment.ffn.items()}
-        self._attention = deployment.attention and self._start(deployment.attention)
-        self._restarts: dict[int, list[float]] = {rank: [] for rank in self._ffn}
-        self._due: dict[int, float] = {}
+        launches = [*deployment.ffn.values(), deployment.attention]
+        self._launches = {launch.name: launch for launch in launches if launch}
+        self._children = {name: self._start(name) for name in self._launches}
+        self._restarts: dict[str, list[float]] = {name: [] for name in self._launches}
+        self._due: dict[str, float] = {}
 
-    def _start(self, launch: Launch) -> Child:
-        log.debug("Starting %s: %s", launch.name, shlex.join(launch.command))
+    def _start(self, name: str) -> Child:
+        launch = self._launches[name]
+        log.debug("Starting %s: %s", name, shlex.join(launch.command))
         return self._supervisor.start(
-            launch.name,
+            name,
             launch.command,
             {**plugin_environment(), **launch.env},
-            lambda line: _say(f"{launch.name:<9} | {line}") if line.strip() else None,
+            lambda line: _say(f"{name:<9} | {line}") if line.strip() else None,
         )
 
-    def unready_ffn(self) -> list[str]:
-        config = self._deployment.config
-        return [
-            child.name
-            for rank, child in list(self._ffn.items())
-            if ask_rank(config, rank)[0]["state"] != "ready"
-        ]
+    def ffn_status(self) -> Status:
+        """Of this host's FFN ranks."""
+        return merge(ask_ranks(self._deployment.config, self._deployment.ffn))
 
     def _unready(self) -> list[str]:
-        http, names = self._deployment.http, self.unready_ffn()
-        tls = self._deployment.attention and "--ssl-certfile" in self._deployment.attention.command
-        if self._attention and http and not tls and not answers_health(http):
-            names.append(self._attention.name)
+        http, attention = self._deployment.http, self._deployment.attention
+        ffn = self.ffn_status().of("ffn")
+        names = [f"ffn {entry['rank']}" for entry in ffn if entry["state"] != "ready"]
+        if attention and http:
+            tls = any(word.startswith("--ssl-certfile") for word in attention.command)
+            if not answers_health(http, tls=tls):
+                names.append(attention.name)
         return names
 
     def wait_until_ready(self, stopping: Callable[[], object]) -> None:
@@ -125,34 +136,36 @@ class Launcher:
         )
 
     def watch(self, stopping: Callable[[], object]) -> None:
+        """Restart whatever dies. The other ranks keep running, with their weights."""
         while not stopping():
-            if self._attention and not self._attention.alive:
-                raise AfdError(self._attention.describe_exit())
-            for rank, child in self._ffn.items():
-                if rank not in self._due and not child.alive:
-                    self._schedule_restart(rank, child)
-                elif self._due.get(rank, float("inf")) < time.monotonic():
-                    del self._due[rank]
-                    self._ffn[rank] = self._start(self._deployment.ffn[rank])
+            for name, child in self._children.items():
+                if name not in self._due and not child.alive:
+                    self._schedule_restart(child)
+                elif self._due.get(name, float("inf")) < time.monotonic():
+                    del self._due[name]
+                    self._children[name] = self._start(name)
             time.sleep(POLL_S)
 
-    def _schedule_restart(self, rank: int, child: Child) -> None:
-        now, reason = time.monotonic(), child.describe_exit()
-        recent = [at for at in self._restarts[rank] if now - at < RESTART_WINDOW_S]
+    def _schedule_restart(self, child: Child) -> None:
+        now, name, reason = time.monotonic(), child.name, child.describe_exit()
+        recent = [at for at in self._restarts[name] if now - at < RESTART_WINDOW_S]
         if self._deployment.config.connector == "collective":
             raise AfdError(f"{reason} The collective connector cannot recover from that.")
         if len(recent) >= MAX_RESTARTS:
-            raise AfdError(f"{child.name} failed again after {MAX_RESTARTS} restarts: {reason}")
+            raise AfdError(f"{name} failed again after {MAX_RESTARTS} restarts: {reason}")
         self._supervisor.stop([child], 0)
-        delay = 2 ** len(recent) - 1
-        log.warning("%s Restarting %s in %d s.", reason, child.name, delay)
-        self._restarts[rank], self._due[rank] = [*recent, now], now + delay
+        delay = FIRST_BACK_OFF_S * (2 ** len(recent) - 1)
+        log.warning("%s Restarting %s in %.0f s.", reason, name, delay)
+        self._restarts[name], self._due[name] = [*recent, now], now + delay
 
     def stop(self) -> None:
-        """Attention first, so that its last requests still find their experts."""
-        attention = [self._attention] if self._attention else []
-        killed = self._supervisor.stop(attention, ATTENTION_GRACE_S).killed
-        killed += self._supervisor.stop(list(self._supervisor.children), FFN_GRACE_S).killed
+        """Attention first, so that the requests it is draining still find their experts."""
+        supervisor, attention = self._supervisor, self._deployment.attention
+        first = [
+            child for child in supervisor.children if attention and child.name == attention.name
+        ]
+        killed = supervisor.stop(first, self._deployment.drain_s + ATTENTION_GRACE_S).killed
+        killed += supervisor.stop(list(supervisor.children), FFN_GRACE_S).killed
         if killed:
             log.warning("Killed %s, which did not stop in time.", ", ".join(killed))
 
@@ -165,8 +178,8 @@ def serve(deployment: Deployment) -> int:
     with StopRequest.listening() as request, Supervisor() as supervisor:
         launcher = Launcher(deployment, supervisor)
         try:
-            if deployment.attention is None and deployment.http is not None:
-                serve_health(deployment.http, "--port", lambda: not launcher.unready_ffn())
+            if deployment.ffn_http is not None:
+                serve_health(deployment.ffn_http, "--ffn-http-port", launcher.ffn_status)
             launcher.wait_until_ready(lambda: request.signal)
             launcher.watch(lambda: request.signal)
         finally:

@@ -1,6 +1,7 @@
 """Turns an ordinary vLLM configuration into an attention rank's, refusing what cannot work."""
 
 import os
+import secrets
 from typing import Any
 
 from vllm.config import CompilationMode, CUDAGraphMode, VllmConfig
@@ -11,7 +12,8 @@ from afdserve.devices import check_devices, cpu_tuning, find_accelerators
 from afdserve.errors import ConfigError
 from afdserve.logs import log
 from afdserve.placement import shard_experts
-from afdserve.vllm_plugin.compat import check_version, data_parallel
+from afdserve.status import SERVER_ID
+from afdserve.vllm_plugin.compat import check_version, data_parallel, front_end
 
 WORKER_MODULE = "afdserve.vllm_plugin.worker"
 MOE_OP = "vllm::afd_moe"
@@ -98,6 +100,8 @@ def adjust_arguments(args: Any, config: AfdConfig) -> None:
     if args.distributed_executor_backend is None and args.tensor_parallel_size == 1:
         args.distributed_executor_backend = "uni" if args.data_parallel_backend == "mp" else None
 
+    os.environ.setdefault(SERVER_ID, secrets.token_hex(8))
+    front_end.install(config)
     os.environ["VLLM_USE_V2_MODEL_RUNNER"] = "0"
     patience = max(config.recovery_timeout_s, config.afd_process_group_timeout_s) + 300
     for name in ("VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS", "VLLM_ENGINE_READY_TIMEOUT_S"):

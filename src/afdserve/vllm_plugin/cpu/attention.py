@@ -16,7 +16,7 @@ from vllm.v1.attention.backend import (
 from afdserve.vllm_plugin.cpu.platform import lacks
 
 SHORT_CONTEXT = 256
-"""Decodes up to this length are padded into one call. Beyond it, the copy costs more than it saves."""
+"""Decodes up to this length are padded into one call. Beyond it, the copy costs too much."""
 
 
 class Sequence(NamedTuple):

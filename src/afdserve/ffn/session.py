@@ -1,0 +1,105 @@
+"""An FFN rank's conversation with one attention rank, on that connection's own thread."""
+
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+
+from afdserve.errors import ProtocolError, Refused
+from afdserve.exchange.channel import Channel
+from afdserve.exchange.inbox import Attachment
+from afdserve.exchange.messages import (
+    Attach,
+    Caller,
+    Declined,
+    Heartbeat,
+    Join,
+    Message,
+    Post,
+    StepCounters,
+)
+from afdserve.ffn.attachments import Attachments
+from afdserve.ffn.loop import Loop
+from afdserve.logs import log
+
+
+class Session:
+    def __init__(
+        self,
+        caller: Caller,
+        channel: Channel,
+        loop: Loop,
+        attachments: Attachments,
+        stopped: threading.Event,
+        refuse: Callable[[Exception], None],
+    ) -> None:
+        self._caller, self._channel, self._loop = caller, channel, loop
+        self._attachments, self._stopped, self._refuse = attachments, stopped, refuse
+        self._heartbeat = Heartbeat(False, [], StepCounters())
+        self._attachment: Attachment | None = None
+
+    def entry(self) -> dict[str, Any]:
+        """The attention rank's status entry."""
+        inboxes = self._attachment.inboxes if self._attachment else []
+        return {
+            "role": "attention",
+            **msgspec.structs.asdict(self._caller),
+            "state": "ready" if self._heartbeat.ready else "starting",
+            "transports": self._heartbeat.transports,
+            **msgspec.structs.asdict(self._heartbeat.counters),
+            "answer_seconds": sum(inbox.answer_seconds for inbox in inboxes),
+        }
+
+    def run(self, patience_s: float) -> None:
+        """Until the peer leaves, or is silent for `patience_s`."""
+        caller = self._caller
+        try:
+            while (message := self._channel.receive(patience_s)) is not None:
+                self._handle(message)
+        finally:
+            if self._attachment is not None and not self._stopped.is_set():
+                log.info("Attention rank %d on %s left", caller.rank, caller.host)
+                self._loop.call(
+                    functools.partial(self._attachments.close, caller, self._attachment)
+                )
+
+    def _handle(self, message: Message) -> None:
+        attachment = self._attachment
+        if isinstance(message, Post) and attachment and message.lane < len(attachment.inboxes):
+            attachment.inboxes[message.lane].posted(message)
+        elif isinstance(message, Heartbeat):
+            # Echoed from here, so that it never waits for the loop, however busy that is.
+            self._heartbeat = message
+            self._channel.send(message)
+        elif isinstance(message, Join) and attachment:
+            self._loop.call(functools.partial(self._join, attachment))
+        elif isinstance(message, Attach) and attachment is None:
+            self._attach(message)
+        else:
+            raise ProtocolError(f"unexpected {type(message).__name__}")
+
+    def _attach(self, message: Attach) -> None:
+        caller, channel = self._caller, self._channel
+        opening = self._loop.call(
+            lambda: self._attachments.open(caller, channel, message, self._refuse)
+        )
+        while not opening.done():
+            if self._stopped.wait(0.005):
+                return
+        try:
+            self._attachment = opening.result()
+        except Refused:
+            raise
+        except Exception as error:  # The drivers' and NIXL's exceptions share no base class.
+            channel.send(Declined(str(error) or type(error).__name__))
+            return
+        log.info("Attention rank %d on %s attached", caller.rank, caller.host)
+        channel.send(self._attachment.reply, self._attachment.descriptors)
+
+    def _join(self, attachment: Attachment) -> None:
+        try:
+            attachment.connect()
+        except RuntimeError as error:
+            self._refuse(error)

@@ -1,0 +1,51 @@
+"""Two additions to an attention server's front end, which never hears from the exchange itself.
+
+Its `/metrics` gains the exchange's figures, and the error that clients get when an engine dies
+names the shards that nobody serves. Both ask the FFN ranks, as `afd status` does.
+"""
+
+import functools
+import importlib
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from vllm.v1.engine.exceptions import EngineDeadError
+
+from afdserve.config import AfdConfig
+from afdserve.metrics import Scrape, attention_metrics
+from afdserve.status import SERVER_ID, read_status
+from afdserve.vllm_plugin.compat import wrap
+
+METRICS_ROUTE = "vllm.entrypoints.serve.instrumentator.metrics"
+_config: AfdConfig
+
+
+@functools.cache
+def _cause_of_death() -> str:
+    """A front end whose engine died does not recover, so asking once is enough."""
+    shards = ", ".join(f"shard {shard}" for shard in read_status(_config).unserved_shards)
+    return shards and f"No FFN rank serves {shards} of the experts. Restart it and this server. "
+
+
+def _engine_dead(original: Callable[..., None], self: Exception, *args: Any, **kwargs: Any) -> None:
+    original(self, *args, **kwargs)
+    self.args = (f"{_cause_of_death()}{self.args[0]}", *self.args[1:])
+
+
+def _registry(original: Callable[[], Any]) -> Any:
+    registry = original()
+    registry.register(_SCRAPE)
+    return registry
+
+
+_SCRAPE = Scrape(lambda: attention_metrics(read_status(_config), os.environ[SERVER_ID]))
+
+
+def install(config: AfdConfig) -> None:
+    global _config
+    _config = config
+    wrap(EngineDeadError, "__init__", _engine_dead)
+    if "vllm.entrypoints.openai.api_server" in sys.modules:
+        wrap(importlib.import_module(METRICS_ROUTE), "get_prometheus_registry", _registry)
