@@ -34,6 +34,8 @@ lint: install
 
 test: lint
 	$(BIN)/pytest tests/unit tests/integration
+	AFD_E2E_BACKEND=cpu AFD_E2E_SIZE=mini $(BIN)/pytest \
+		'tests/e2e/models/granite_moe/test_granite_moe.py::test_granite_moe[afd-graph-dbo]'
 
 test-all: test
 	$(BIN)/pytest -m slow tests/unit tests/integration

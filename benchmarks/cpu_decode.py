@@ -10,8 +10,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from benchmarks.serving import server
 
 PROMPTS = [
-    "The capital of France", "def fibonacci(n):", "Once upon a time", "1 + 1 = 2, 2 + 2", "Dear Sir,",
-    "Photosynthesis is", "SELECT name FROM", "Der Hund ist",
+    "The capital of France", "def fibonacci(n):", "Once upon a time", "1 + 1 = 2, 2 + 2",
+    "Dear Sir,", "Photosynthesis is", "SELECT name FROM", "Der Hund ist",
 ]  # fmt: skip
 BATCHES = (1, 8)
 STEPS, REPEATS = 16, 3

@@ -17,11 +17,12 @@ from benchmarks.serving import server
 BATCHES = (1, 16, 64, 128)
 PROMPT_TOKENS = 16
 ALLOWED_TRIPS = 1.5
+GRAPHS = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": BATCHES}
 FLAGS = [
     "--load-format", "afd_seeded", "--skip-tokenizer-init", "--max-model-len", 512,
     "--max-num-seqs", max(BATCHES), "--kv-cache-memory-bytes", "4G",
     "--compilation-config",
-    json.dumps({"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": BATCHES}),
+    json.dumps(GRAPHS),
 ]  # fmt: skip
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import time
+import urllib.request
 
 from afdserve.config import Endpoint, parse_config
 from afdserve.devices import cpu_environment
@@ -22,8 +23,9 @@ DBO = ["--enable-dbo", "--dbo-decode-token-threshold", "2", "--dbo-prefill-token
 class Servers(contextlib.ExitStack):
     """An API port, a spare one, and FFN ports, with the processes that use them."""
 
-    def __init__(self):
+    def __init__(self, device="cpu"):
         super().__init__()
+        self.device = device
         self.port = free_ports(10)
         self.spare_port, self.afd_port = self.port + 1, self.port + 2
         self.url = f"http://127.0.0.1:{self.port}"
@@ -35,7 +37,7 @@ class Servers(contextlib.ExitStack):
             self.lines.append(line)
             print(line)
 
-        cpu = cpu_environment(beside_accelerators=False)
+        cpu = cpu_environment(beside_accelerators=False) if self.device == "cpu" else {}
         env = {**plugin_environment(os.environ), **cpu, **env}
         return self.supervisor.start(name, [str(word) for word in command], env, log)
 
@@ -48,6 +50,10 @@ class Servers(contextlib.ExitStack):
     def vllm_serve(self, model, *flags, port=None):
         where = ["--host", "127.0.0.1", "--port", port or self.port]
         return self.start("vllm serve", [*VLLM, "serve", model, *where, *flags])
+
+    def get(self, path, port=None):
+        with urllib.request.urlopen(f"http://127.0.0.1:{port or self.port}{path}", timeout=30) as r:
+            return r.read().decode()
 
     def healthy(self, port=None):
         return answers_health(Endpoint("127.0.0.1", port or self.port))

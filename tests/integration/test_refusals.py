@@ -1,0 +1,104 @@
+"""What is refused, and that it is refused before any weight is read."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig
+
+from afdserve.devices import cpu_environment
+from afdserve.launch.commands import plugin_environment
+from tests.e2e.checkpoints import COMMON, SMALL
+from tests.integration.servers import Servers
+
+CONFIGURE = """
+import json, sys
+from vllm.engine.arg_utils import EngineArgs
+from afdserve.errors import ConfigError
+
+for name, arguments in json.loads(sys.argv[1]).items():
+    try:
+        config = EngineArgs(skip_tokenizer_init=True, **arguments).create_engine_config()
+        outcome = f"{config.parallel_config.worker_cls} {config.model_config.is_moe}"
+    except ConfigError as error:
+        outcome = str(error)
+    print("outcome", json.dumps([name, outcome]))
+"""
+AFD = {"additional_config": {"afd": {}}}
+CASES = {
+    "plain": ({"data_parallel_size": 2}, "cpu.worker.PortableCpuWorker True"),
+    "independent ranks": ({**AFD, "data_parallel_size": 2}, ":PortableCpuWorker False"),
+    "unknown key": ({"additional_config": {"afd": {"prot": 1}}}, "Did you mean 'port'"),
+    "dense": ({**AFD, "model": "dense"}, "is a dense model"),
+    "eplb": ({**AFD, "enable_eplb": True}, "--enable-eplb cannot work with AFD"),
+    "lora": ({**AFD, "enable_lora": True}, "--enable-lora cannot work with AFD"),
+    "pipeline": ({**AFD, "pipeline_parallel_size": 2}, "--pipeline-parallel-size above 1"),
+    "shards": ({"additional_config": {"afd": {"num_ffn_ranks": 9}}}, "more than the model's 8"),
+    "ranks": (
+        {"additional_config": {"afd": {"num_attention_ranks": 1}}, "data_parallel_size": 2},
+        "this server has 2",
+    ),
+    "device": ({"additional_config": {"afd": {"attention_devices": 99}}}, "99 does not exist"),
+    "cpu lacks": ({"kv_cache_dtype": "fp8"}, "portable CPU platform has no fp8 KV cache"),
+}
+
+
+@pytest.fixture(scope="module")
+def outcomes(checkpoint, tmp_path_factory):
+    """Every case's outcome, from one process and folders that hold no weights."""
+    root = tmp_path_factory.mktemp("configs")
+    AutoConfig.from_pretrained(checkpoint("mixtral")).save_pretrained(root / "moe")
+    dense = AutoConfig.for_model("llama", architectures=["LlamaForCausalLM"], **COMMON, **SMALL)
+    dense.save_pretrained(root / "dense")
+    arguments = {
+        name: {**given, "model": str(root / given.get("model", "moe"))}
+        for name, (given, _) in CASES.items()
+    }
+    result = subprocess.run(
+        [sys.executable, "-c", CONFIGURE, json.dumps(arguments)],
+        env={**plugin_environment(), **cpu_environment(beside_accelerators=False)},
+        capture_output=True,
+        text=True,
+        timeout=400,
+    )
+    assert result.returncode == 0, result.stderr
+    lines = [line for line in result.stdout.splitlines() if line.startswith("outcome ")]
+    return dict(json.loads(line.removeprefix("outcome ")) for line in lines)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_configuration(outcomes, name):
+    assert CASES[name][1] in outcomes[name]
+
+
+def refusal(model, *flags):
+    """The error with which `afd serve` ends when its FFN rank cannot start."""
+    with Servers() as servers:
+        command = [sys.executable, "-m", "afdserve", "serve", model, "--attention", 0, *flags]
+        child = servers.start("afd serve", [*command, "--afd-port", servers.afd_port])
+        assert child.process.wait(400) == 1
+        return child.describe_exit(), servers.logged("Loading safetensors")
+
+
+def test_a_model_whose_experts_escape_the_seam(tmp_path):
+    AutoConfig.for_model(
+        "dbrx", architectures=["DbrxForCausalLM"], d_model=128, n_heads=4, n_layers=1,
+        max_seq_len=128, vocab_size=64, num_local_experts=4,
+        attn_config={"kv_n_heads": 2, "rope_theta": 10000, "clip_qkv": 8},
+        ffn_config={"moe_num_experts": 4, "moe_top_k": 2, "ffn_hidden_size": 32},
+    ).save_pretrained(tmp_path)  # fmt: skip
+    save_file({"unused": torch.zeros(1)}, tmp_path / "model.safetensors")
+    error, loaded = refusal(tmp_path)
+    assert "DbrxExperts" in error and "cannot be split off" in error and not loaded
+
+
+def test_a_checkpoint_that_lacks_one_expert(checkpoint, tmp_path):
+    folder = shutil.copytree(checkpoint("mixtral"), tmp_path / "model")
+    weights = load_file(folder / "model.safetensors")
+    del weights["model.layers.1.block_sparse_moe.experts.5.w3.weight"]
+    save_file(weights, folder / "model.safetensors")
+    assert "lacks w13_weight of expert 5 in model.layers.1" in refusal(folder)[0]
