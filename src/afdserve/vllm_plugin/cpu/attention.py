@@ -17,14 +17,22 @@ from afdserve.vllm_plugin.cpu.platform import lacks
 
 SHORT_CONTEXT = 256
 """Decodes up to this length are padded into one call. Beyond it, the copy costs too much."""
+LONG_RUN = 4
 
 
 class Sequence(NamedTuple):
     queries: slice
     length: int
     blocks: torch.Tensor
-    run: slice | None
-    """The same blocks as a slice, when they are consecutive and so need no copy."""
+    pieces: list[slice | torch.Tensor]
+    """The same blocks, regrouped so that long runs need no copy. The last one stays last."""
+
+
+def _pieces(blocks: torch.Tensor) -> list[slice | torch.Tensor]:
+    runs = blocks[:-1].tensor_split((blocks[:-1].diff() != 1).nonzero().flatten() + 1)
+    rest = [run for run in runs if len(run) < LONG_RUN]
+    long = [slice(int(run[0]), int(run[-1]) + 1) for run in runs if len(run) >= LONG_RUN]
+    return [*long, torch.cat([*rest, blocks[-1:]])]
 
 
 class ShortDecodes(NamedTuple):
@@ -72,9 +80,8 @@ class PagedMetadataBuilder(AttentionMetadataBuilder):
         for index, length in enumerate(common.seq_lens.tolist()):
             if starts[index] < starts[index + 1]:
                 blocks = common.block_table_tensor[index, : -(-length // size)].long()
-                consecutive = bool((blocks.diff() == 1).all())
-                run = slice(int(blocks[0]), int(blocks[-1]) + 1) if consecutive else None
-                sequences.append(Sequence(slice(*starts[index : index + 2]), length, blocks, run))
+                queries = slice(*starts[index : index + 2])
+                sequences.append(Sequence(queries, length, blocks, _pieces(blocks)))
         slots = common.slot_mapping[: common.num_actual_tokens].clamp(min=0)
         return PagedMetadata(
             sequences, _short_decodes(sequences, size), slots // size, slots % size
@@ -133,34 +140,47 @@ class PagedSdpa(AttentionImpl):
                 grouped, keys, values, short.mask, scale=self.scale
             )
             output[short.tokens] = out.flatten(1, 2)
-        for queries, length, blocks, run in sequences:
+        for queries, length, blocks, pieces in sequences:
             count = queries.stop - queries.start
+            if count == 1 and self._plain and length <= (self._window or length):
+                output[queries] = self._decode(query[queries], kv_cache, pieces, -length % size)
+                continue
             first = max(length - count + 1 - self._window, 0) if self._window else 0
             skipped = first // size
-            pages = kv_cache[run][skipped:] if run else kv_cache.index_select(0, blocks[skipped:])
+            pages = kv_cache.index_select(0, blocks[skipped:])
             cached = pages.flatten(0, 1)[first - skipped * size : length - skipped * size]
             keys, values = cached.transpose(0, 1).split(self.head_size, dim=-1)
             output[queries] = self._attend(query[queries], keys, values)
         return output
+
+    def _decode(
+        self, query: torch.Tensor, kv_cache: torch.Tensor, pieces: list[Any], unused: int
+    ) -> torch.Tensor:
+        """One token sees its whole context, in any order. The last block has `unused` slots."""
+        cached = [kv_cache[piece].flatten(0, 1).transpose(0, 1) for piece in pieces]
+        cached[-1] = cached[-1][:, : cached[-1].shape[1] - unused]
+        grouped = query.view(self.num_kv_heads, -1, self.head_size) * self.scale
+        scores = torch.cat([grouped @ part[..., : self.head_size].mT for part in cached], dim=-1)
+        shares = scores.softmax(-1, torch.float32).to(query.dtype)
+        parts = zip(shares.split([part.shape[1] for part in cached], -1), cached, strict=True)
+        out = torch.stack([share @ part[..., self.head_size :] for share, part in parts]).sum(0)
+        return out.view(query.shape)
 
     def _attend(
         self, query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor
     ) -> torch.Tensor:
         """`query` is [tokens, heads, size], for the last of the [kv_heads, length, size] keys."""
         count, length = len(query), keys.shape[1]
-        if count == 1 and self._plain:
-            grouped = query.view(1, self.num_kv_heads, -1, self.head_size)
-            out = F.scaled_dot_product_attention(
-                grouped, keys[None], values[None], scale=self.scale
-            )
-            return out.reshape(query.shape)
         back = torch.arange(length - count, length)[:, None] - torch.arange(length)
         visible = (back >= 0) & (back < (self._window or length))
         heads = query.transpose(0, 1)
         if self._plain:
+            # Told that the mask is the plain triangle, the kernel skips the half above it.
+            triangle = count == length <= (self._window or length)
             out = F.scaled_dot_product_attention(
-                heads[None], keys[None], values[None], visible, scale=self.scale, enable_gqa=True
-            )
+                heads[None], keys[None], values[None], None if triangle else visible,
+                is_causal=triangle, scale=self.scale, enable_gqa=True,
+            )  # fmt: skip
             return out[0].transpose(0, 1)
         repeat = self.num_heads // self.num_kv_heads
         scores = (heads @ keys.repeat_interleave(repeat, 0).mT).float() * self.scale
