@@ -32,6 +32,7 @@ SERIAL, START, STOP, HIDDEN, IDS, WEIGHTS, ANSWER, STAMP_AT, STAMP, WAKE_AT, WAK
 COLUMNS = tl.constexpr(16)
 ROWS = tl.constexpr(MAX_BATCH_REQUESTS)
 TABLES = tl.constexpr(IN_FLIGHT)
+ROUTING_TOKENS = tl.constexpr(32)
 NO_SIGNAL = (0, 0, 0, 0)
 
 
@@ -56,27 +57,38 @@ def _locate(table, token):  # type: ignore[no-untyped-def]
     return found >= 0, entry, token - tl.load(entry + START)
 
 
+@triton.jit(do_not_specialize=["tokens"])
+def _gather_routing(  # type: ignore[no-untyped-def]
+    table, ids, weights, load, tokens,
+    K: tl.constexpr, FIRST: tl.constexpr, COUNT: tl.constexpr, BLOCK_K: tl.constexpr,
+):  # fmt: skip
+    """Routing is in host memory, so it is read for many tokens at once, in few transactions."""
+    token = tl.program_id(0).to(tl.int64) * ROUTING_TOKENS + tl.arange(0, ROUTING_TOKENS)[:, None]
+    rows, k = tl.arange(0, ROWS)[None, :] * COLUMNS, tl.arange(0, BLOCK_K)[None, :]
+    owns = (tl.load(table + rows + START) <= token) & (token < tl.load(table + rows + STOP))
+    found = tl.max(tl.where(owns, rows, -1), axis=1)[:, None]
+    entry, real = table + tl.maximum(found, 0), (found >= 0) & (k < K)
+    at = (token - tl.load(entry + START)) * K + k
+    expert = tl.load(tl.load(entry + IDS).to(tl.pointer_type(tl.int32)) + at, real, other=-1)
+    weight = tl.load(tl.load(entry + WEIGHTS).to(tl.pointer_type(tl.float32)) + at, real, other=0.0)
+    held, inside = (expert >= FIRST) & (expert < FIRST + COUNT), (token < tokens) & (k < K)
+    tl.store(ids + token * K + k, tl.where(held, expert - FIRST, COUNT), inside)
+    tl.store(weights + token * K + k, tl.where(held, weight, 0.0), inside)
+    tl.atomic_add(load + (expert - FIRST), 1, held, sem="relaxed")
+
+
 @triton.jit
-def _gather(  # type: ignore[no-untyped-def]
-    table, hidden, ids, weights, load,
-    H: tl.constexpr, K: tl.constexpr, FIRST: tl.constexpr, COUNT: tl.constexpr,
+def _gather_rows(  # type: ignore[no-untyped-def]
+    table, hidden, ids,
+    H: tl.constexpr, K: tl.constexpr, COUNT: tl.constexpr,
     BLOCK_H: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
-    token = tl.program_id(0).to(tl.int64)
-    real, entry, row = _locate(table, token)
-    h, k = tl.arange(0, BLOCK_H), tl.arange(0, BLOCK_K)
+    token, h, k = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_H), tl.arange(0, BLOCK_K)
+    _, entry, row = _locate(table, token)
+    needed = tl.min(tl.load(ids + token * K + k, k < K, other=COUNT)) < COUNT
     lane_hidden = tl.multiple_of(tl.load(entry + HIDDEN).to(hidden.dtype), 16)
-    lane_ids = tl.load(entry + IDS).to(ids.dtype)
-    lane_weights = tl.load(entry + WEIGHTS).to(weights.dtype)
-    expert = tl.load(lane_ids + row * K + k, real & (k < K), other=-1)
-    weight = tl.load(lane_weights + row * K + k, real & (k < K), other=0.0)
-    held = (expert >= FIRST) & (expert < FIRST + COUNT)
-    needed = tl.max(held.to(tl.int32)) > 0
     values = tl.load(lane_hidden + row * H + h, needed & (h < H), other=0.0)
     tl.store(hidden + token * H + h, values, h < H)
-    tl.store(ids + token * K + k, tl.where(held, expert - FIRST, COUNT), k < K)
-    tl.store(weights + token * K + k, tl.where(held, weight, 0.0), k < K)
-    tl.atomic_add(load + (expert - FIRST), 1, held, sem="relaxed")
 
 
 @triton.jit
@@ -138,10 +150,15 @@ class CudaExecutor(Executor):
         block = triton.next_power_of_2(size)
         hidden, ids, weights = self._hidden[:tokens], self._ids[:tokens], self._weights[:tokens]
         _fetch[(1,)](self._tables, self._table, self._completed)
-        _gather[(tokens,)](
-            self._table, hidden, ids, weights, self._load, size, top_k, self._experts.start,
-            len(self._experts), block, triton.next_power_of_2(top_k),
-        )  # fmt: skip
+        first, count, block_k = (
+            self._experts.start,
+            len(self._experts),
+            triton.next_power_of_2(top_k),
+        )
+        _gather_routing[(triton.cdiv(tokens, ROUTING_TOKENS.value),)](
+            self._table, ids, weights, self._load, tokens, top_k, first, count, block_k
+        )
+        _gather_rows[(tokens,)](self._table, hidden, ids, size, top_k, count, block, block_k)
         answers = self._layers[layer](hidden, ids, weights).contiguous()
         _scatter[(tokens,)](self._table, answers, size, block)
         _announce[(1,)](self._table, self._completed, self._completed_on_host, num_warps=1)
