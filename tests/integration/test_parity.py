@@ -95,6 +95,14 @@ def test_unsplit_baseline_with_prefix_caching(servers, checkpoint):
     assert not servers.logged("[afd]"), "an unconfigured plugin has nothing to say"
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["olmoe", "glm4_moe"])
+def test_other_families_need_no_code_of_their_own(servers, checkpoint, family):
+    servers.afd_serve(checkpoint(family), *SMALL)
+    servers.assert_matches_transformers(checkpoint(family))
+    servers.assert_every_rank_worked(1, 1, "local")
+
+
 @pytest.fixture(scope="module")
 def baseline(checkpoint):
     with Servers() as plain:

@@ -195,7 +195,7 @@ class Exchange:
             self._failure = reason
 
     def close(self) -> None:
-        """Disconnect. Lanes stay mapped until they are collected: a graph may refer to them."""
+        """Disconnect. The lanes stay mapped, because a graph may still refer to them."""
         self.before_release = None
         self.fail("The attention rank is shutting down.")
         self.closed.set()

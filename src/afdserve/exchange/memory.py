@@ -24,6 +24,10 @@ class Region(Protocol):
         """Let go of the region. No device work may still refer to it."""
 
 
+_pinned: set["HostRegion"] = set()
+"""Keeps pinned regions mapped until they are closed. The driver remembers their addresses."""
+
+
 class HostRegion:
     def __init__(self, size: int, descriptor: int | None = None) -> None:
         """Allocate `size` zeroed bytes, or map that many of a peer's region."""
@@ -50,6 +54,7 @@ class HostRegion:
             from afdserve.exchange import cuda
 
             self._on_device = cuda.pin(self.data, device)
+            _pinned.add(self)
         return self._on_device
 
     def close(self) -> None:
@@ -58,4 +63,5 @@ class HostRegion:
 
             cuda.unpin(self.data)
             self._on_device = None
+            _pinned.remove(self)
         os.close(self.fd)
