@@ -8,14 +8,15 @@ import pytest
 
 from afdserve import doctor
 from afdserve.devices import Accelerators
-from afdserve.doctor import GIB, Hardware, Needs
+from afdserve.doctor import GIB, Needs, host, sources
+from afdserve.doctor.host import Hardware
 from afdserve.errors import ConfigError
 
 
 @pytest.fixture
 def two_gpus(monkeypatch):
     monkeypatch.setattr(doctor, "find_accelerators", lambda: Accelerators("gpu", 2))
-    monkeypatch.setattr(doctor, "_gpu", lambda index: Hardware("a card", 40 * GIB))
+    monkeypatch.setattr(host, "_gpu", lambda index: Hardware("a card", 40 * GIB))
 
 
 @pytest.fixture
@@ -47,13 +48,14 @@ def command(*arguments):
 def test_all_problems_are_listed_at_once_with_their_fixes(two_gpus, monkeypatch, closed_url):
     monkeypatch.setenv("HF_ENDPOINT", closed_url)
     monkeypatch.delenv("HF_HUB_OFFLINE")
-    monkeypatch.setattr(doctor, "installed", lambda *names: None)
+    for module in (doctor, host):
+        monkeypatch.setattr(module, "installed", lambda *names: None)
     with socket.create_server(("127.0.0.1", 0)) as taken:
         ports = [(taken.getsockname()[1], "--afd-port")]
         found = problems("gpu", [0] * 41, [2], ports=ports, model="a/big", gsm8k_samples=7)
     fixes = {
         "versions": "Install vllm==", "ports": "--afd-port", "model": "a downloaded copy",
-        "memory": "spread the ranks", "devices": "Repeat an index", "lm-eval": "afdserve[e2e]",
+        "memory": "spread the ranks", "devices": "Repeat an index", "lm-eval": ".[e2e]",
         "data": "AFD_GSM8K_DIR", "HF_ENDPOINT": closed_url,
     }  # fmt: skip
     assert found.keys() == fixes.keys()
@@ -74,7 +76,7 @@ def test_a_hub_that_answers_may_still_lack_the_model_and_the_data(hub):
 
 def test_the_hub_is_left_alone_when_nothing_needs_it(hub, model_dir, monkeypatch):
     assert problems("cpu", ["cpu"]) == {}
-    monkeypatch.setattr(doctor, "DEFAULT_HUB", doctor.Hub().url)
+    monkeypatch.setattr(sources, "DEFAULT_HUB", doctor.Hub().url)
     monkeypatch.delenv("HF_ENDPOINT")
     assert problems("cpu", model=str(model_dir)) == {}
     assert hub == []

@@ -4,42 +4,29 @@ The gate runs the same checks before it starts a server. Nothing here imports to
 """
 
 import argparse
-import http.client
 import json
 import os
-import platform
-import re
-import subprocess
-import sys
-import urllib.error
-import urllib.request
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from importlib import metadata
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import psutil
-
-from afdserve import __version__
 from afdserve.config import CPU, DEFAULT_HOST, DEFAULT_PORT, Device, Endpoint, parse_devices
-from afdserve.devices import VISIBLE_DEVICES, Accelerators, check_devices, find_accelerators
+from afdserve.devices import VISIBLE_DEVICES, check_devices, find_accelerators
+from afdserve.doctor.host import hardware, installed, versions
+from afdserve.doctor.sources import GSM8K, Hub, is_hub_name, local_model, read_gsm8k, weight_files
 from afdserve.errors import ConfigError
 from afdserve.ports import check_free
 from afdserve.vllm_plugin.compat import TESTED_VERSIONS
 
-DEFAULT_HUB = "https://huggingface.co"
-HUB_TIMEOUT_S = 10.0
-GSM8K = "openai/gsm8k"
 GSM8K_SHOTS = 8
 GIB = 1 << 30
 RANK_BYTES = GIB
 """The least that a rank needs beside its weights."""
 EXPERT_SHARE = 0.9
 """Roughly how much of an MoE checkpoint is routed experts."""
-UNKNOWN = "unknown"
 
 
 class Finding(NamedTuple):
@@ -47,11 +34,6 @@ class Finding(NamedTuple):
     level: str
     """`ok`, `warning` or `problem`. The text of the last two ends with the fix."""
     text: str
-
-
-class Hardware(NamedTuple):
-    name: str
-    free_bytes: int | None
 
 
 @dataclass(frozen=True)
@@ -70,177 +52,6 @@ class Needs:
     gsm8k_samples: int | None = None
     """The fewest test samples needed, or None if GSM8K will not run."""
     gsm8k_dir: Path | None = None
-
-
-def installed(*distributions: str) -> str | None:
-    """The version of the first of these that is installed."""
-    for name in distributions:
-        try:
-            return metadata.version(name)
-        except metadata.PackageNotFoundError:
-            continue
-    return None
-
-
-def _search(paths: Sequence[Path], pattern: str) -> str:
-    for path in paths:
-        if path.is_file() and (found := re.search(pattern, path.read_text(), re.MULTILINE)):
-            return found[1]
-    return UNKNOWN
-
-
-def versions(backend: str) -> dict[str, str]:
-    found = {"afdserve": __version__, "Python": platform.python_version()}
-    for name in ("vLLM", "torch", "transformers"):
-        found[name] = installed(name) or "not installed"
-    if backend == "gpu":
-        torch = find_spec("torch")
-        built = [Path(torch.origin).with_name("version.py")] if torch and torch.origin else []
-        found["CUDA"] = _search(built, r"^cuda\b.*= *'(.+)'")
-        found["NCCL"] = installed("nvidia-nccl-cu13", "nvidia-nccl-cu12") or UNKNOWN
-    if backend == "npu":
-        toolkit = Path(
-            os.environ.get("ASCEND_HOME_PATH", "/usr/local/Ascend/ascend-toolkit/latest")
-        )
-        found["vllm-ascend"] = installed("vllm-ascend") or "not installed"
-        found["CANN"] = _search(sorted(toolkit.glob("*/ascend_*_install.info")), r"^version=(.+)")
-        found["CAM operators"] = "not used"
-    return found
-
-
-def _gpu(index: int) -> Hardware:
-    import pynvml
-
-    visible = os.environ.get(VISIBLE_DEVICES["gpu"])
-    physical = visible.split(",")[index].strip() if visible else str(index)
-    try:
-        pynvml.nvmlInit()
-        try:
-            if physical.isdecimal():
-                handle = pynvml.nvmlDeviceGetHandleByIndex(int(physical))
-            else:
-                handle = pynvml.nvmlDeviceGetHandleByUUID(physical)
-            free = int(pynvml.nvmlDeviceGetMemoryInfo(handle).free)
-            return Hardware(str(pynvml.nvmlDeviceGetName(handle)), free)
-        finally:
-            pynvml.nvmlShutdown()
-    except pynvml.NVMLError:
-        return Hardware("NVIDIA GPU", None)
-
-
-def _npu(index: int) -> Hardware:
-    ask = (
-        "import torch, torch_npu; "
-        f"print(torch.npu.mem_get_info({index})[0], torch.npu.get_device_name({index}))"
-    )
-    try:
-        answer = subprocess.check_output([sys.executable, "-c", ask], text=True, timeout=120)
-        free, name = answer.splitlines()[-1].split(maxsplit=1)
-        return Hardware(name, int(free))
-    except (subprocess.SubprocessError, ValueError, IndexError):
-        return Hardware("Ascend NPU", None)
-
-
-def hardware(device: Device, found: Accelerators) -> Hardware:
-    if device == CPU:
-        name = _search([Path("/proc/cpuinfo")], r"^model name\s*: (.+)")
-        name = platform.machine() if name == UNKNOWN else name
-        return Hardware(f"{name}, {os.cpu_count()} cores", psutil.virtual_memory().available)
-    if int(device) >= found.count:
-        return Hardware("absent", None)
-    return _gpu(int(device)) if found.backend == "gpu" else _npu(int(device))
-
-
-def read_gsm8k(path: Path) -> list[dict[str, str]]:
-    """The samples of a JSON Lines file. A byte-order mark, CRLF and blank lines change nothing."""
-    fix = f"Point AFD_GSM8K_DIR at a folder with the train.jsonl and test.jsonl of {GSM8K}."
-    try:
-        # Not splitlines(), which also cuts at the Unicode separators inside some questions.
-        lines = path.read_text(encoding="utf-8-sig").split("\n")
-    except (OSError, UnicodeDecodeError) as error:
-        reason = getattr(error, "strerror", None) or "it is not UTF-8"
-        raise ConfigError(f"Cannot read {path}: {reason}. {fix}") from None
-    samples = []
-    for number, line in enumerate(lines, 1):
-        if not line.strip():
-            continue
-        try:
-            row = json.loads(line)
-            whole = isinstance(row["question"], str) and "#### " in row["answer"]
-        except (ValueError, KeyError, TypeError):
-            whole = False
-        if not whole:
-            raise ConfigError(f"Line {number} of {path} is not a question with its answer. {fix}")
-        samples.append({"question": row["question"], "answer": row["answer"]})
-    return samples
-
-
-def _weight_files(folder: Path) -> list[Path]:
-    """Empty unless all of them are there."""
-    index = folder / "model.safetensors.index.json"
-    try:
-        files = [
-            folder / name for name in set(json.loads(index.read_text())["weight_map"].values())
-        ]
-    except (OSError, ValueError, KeyError):
-        if any(folder.glob("*-of-*.safetensors")):  # Shards, of a download that was cut short.
-            return []
-        files = list(folder.glob("*.safetensors")) or list(folder.glob("*.bin"))
-    return files if all(file.is_file() for file in files) else []
-
-
-def local_model(model: str) -> Path | None:
-    """The folder that holds `model` whole: itself, or its snapshot in the Hugging Face cache."""
-    folder = Path(model)
-    if not folder.is_dir() and _is_hub_name(model) and find_spec("huggingface_hub"):
-        from huggingface_hub import try_to_load_from_cache
-
-        if isinstance(cached := try_to_load_from_cache(model, "config.json"), str):
-            folder = Path(cached).parent
-    return folder if (folder / "config.json").is_file() and _weight_files(folder) else None
-
-
-def _is_hub_name(model: str) -> bool:
-    name = r"\w+([.-]\w+)*"
-    return (
-        re.fullmatch(f"({name}/)?{name}", model, re.ASCII) is not None and not Path(model).exists()
-    )
-
-
-class Hub:
-    """The model hub at `HF_ENDPOINT`. Once it has failed to answer it is not asked again."""
-
-    def __init__(self) -> None:
-        self.url = (os.environ.get("HF_ENDPOINT") or DEFAULT_HUB).rstrip("/")
-        self.offline = os.environ.get("HF_HUB_OFFLINE", "").lower() in ("1", "on", "true", "yes")
-        self.asked = False
-        self.failure = "HF_HUB_OFFLINE is set" if self.offline else None
-
-    def get(self, path: str) -> tuple[int, bytes]:
-        """The status and body; the status is 0 if there was no answer."""
-        self.asked = True
-        if self.failure is not None:
-            return 0, b""
-        try:
-            request = urllib.request.Request(f"{self.url}/{path}")
-            if token := _hub_token():
-                request.add_unredirected_header("Authorization", f"Bearer {token}")
-            with urllib.request.urlopen(request, timeout=HUB_TIMEOUT_S) as response:
-                return response.status, response.read(16 << 20)
-        except urllib.error.HTTPError as error:
-            error.close()
-            return error.code, b""
-        except (OSError, ValueError, http.client.HTTPException) as error:
-            self.failure = str(getattr(error, "reason", error))
-            return 0, b""
-
-
-def _hub_token() -> str | None:
-    if not find_spec("huggingface_hub"):
-        return None
-    from huggingface_hub import get_token
-
-    return get_token()
 
 
 def _check_versions(backend: str) -> Iterator[Finding]:
@@ -272,9 +83,9 @@ def _check_ports(ports: Sequence[tuple[int, str]]) -> Iterator[Finding]:
 def _check_model(model: str, hub: Hub) -> tuple[Finding, int]:
     """Also returns the size of the weights, or 0 if that is not known."""
     if folder := local_model(model):
-        size = sum(file.stat().st_size for file in _weight_files(folder))
+        size = sum(file.stat().st_size for file in weight_files(folder))
         return Finding("model", "ok", f"{model} is on this host ({size / GIB:.1f} GiB)"), size
-    if not _is_hub_name(model):
+    if not is_hub_name(model):
         text = f"{model} is not a folder with config.json and all its weights. Correct the path."
         return Finding("model", "problem", text), 0
     status, body = hub.get(f"api/models/{model}?blobs=true")
@@ -341,7 +152,7 @@ def _check_devices(needs: Needs, weights: int) -> Iterator[Finding]:
 def _check_gsm8k(samples: int, folder: Path | None, hub: Hub) -> Iterator[Finding]:
     missing = [name for name in ("lm-eval", "aiohttp", "tenacity") if not installed(name)]
     if missing:
-        text = f"GSM8K needs {', '.join(missing)}. Run `pip install 'afdserve[e2e]'`."
+        text = f"GSM8K needs {', '.join(missing)}. Run `pip install -e '.[e2e]'` in the checkout."
         yield Finding("lm-eval", "problem", text)
     else:
         yield Finding("lm-eval", "ok", f"lm-eval {installed('lm-eval')}")
