@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 from afdserve.errors import ExchangeError
+from afdserve.exchange.local import LocalInbox
 from tests import toy
 from tests.toy import Deployment, assert_answers, eventually
 
@@ -99,6 +100,18 @@ def test_a_rank_that_returns_with_other_weights_is_refused_and_the_request_fails
         eventually(lambda: "checkpoint differs" in exchange.links[1].problem)
         with pytest.raises(ExchangeError, match=r"shard 1 \(experts 3 to 6\)"):
             assert_answers(exchange, 4)
+
+
+def test_a_rank_that_keeps_returning_without_answering_does_not_hold_a_request(monkeypatch):
+    def broken(inbox):
+        raise OSError("the lane cannot be read")
+
+    with Deployment(recovery_timeout_s=1) as d:
+        d.ffn()
+        exchange = d.attention()
+        monkeypatch.setattr(LocalInbox, "take", broken)
+        with pytest.raises(ExchangeError, match="shard 0"):
+            assert_answers(exchange, 2)
 
 
 def test_an_outage_with_no_request_waiting_costs_nothing():

@@ -205,12 +205,18 @@ class Exchange:
         self.relay.close()
 
     def _watch(self) -> None:
-        stalled_since: dict[int, float] = {}
+        stalled_since: dict[tuple[int, int, int], float] = {}
         while self._failure is None:
             self.closed.wait(WATCH_S)
             now = time.monotonic()
-            stalled_since = {shard: stalled_since.get(shard, now) for shard in self._stalled()}
-            for shard, since in stalled_since.items():
+            # Once its shard was lost, a request's clock runs until it is answered, so a rank that
+            # keeps returning and failing cannot hold it for ever.
+            stalled_since = {
+                wait: stalled_since.get(wait, now)
+                for wait, routed in self._unanswered().items()
+                if wait in stalled_since or not routed
+            }
+            for (_, _, shard), since in stalled_since.items():
                 if now - since > self.config.recovery_timeout_s:
                     self.fail(
                         f"No FFN rank has served {self._describe(shard)} for "
@@ -225,19 +231,19 @@ class Exchange:
                     box.wake[shard] = wake_value(layer_of(box.request[0]))
             time.sleep(0.001)
 
-    def _stalled(self) -> set[int]:
-        """The shards that a request waits for and nobody serves."""
-        stalled = set()
-        for box, _ in self.mailboxes:
+    def _unanswered(self) -> dict[tuple[int, int, int], bool]:
+        """For each (lane, request, shard) that lacks its answer, whether any rank is asked."""
+        unanswered = {}
+        for lane, (box, _) in enumerate(self.mailboxes):
             request = box.request[0]
             for shard in range(self._shards or 0):
                 slot = box.answering_slot(shard, request)
-                if slot is None and request and box.route[shard] == NO_SLOT:
-                    stalled.add(shard)
+                if slot is None and request:
+                    unanswered[lane, request, shard] = box.route[shard] != NO_SLOT
                 elif slot is not None and box.wake[shard] != wake_value(layer_of(request)):
                     # A replaced rank's late wake may have overwritten the right one.
                     box.mark_awake(shard, request)
-        return stalled
+        return unanswered
 
     def _describe(self, shard: int) -> str:
         experts = shard_experts(shard, self._shards or 1, self.identity.experts)

@@ -2,6 +2,7 @@
 
 import os
 import socket
+import time
 import uuid
 from collections.abc import Callable
 from pathlib import Path
@@ -13,6 +14,7 @@ import torch
 
 from afdserve.errors import ConfigError
 
+TRANSFER_TIMEOUT_S = 30.0
 PROGRESS_SLEEP_US = 100_000
 """The longest sleep of NIXL's thread between events. With 0, its default, it never sleeps."""
 
@@ -41,9 +43,14 @@ def interface_of(address: str) -> str | None:
 class Transfer:
     def __init__(self, nixl: Any, agent: Any, handle: int) -> None:
         self._nixl, self._agent, self._handle = nixl, agent, handle
+        self._deadline = time.monotonic() + TRANSFER_TIMEOUT_S
 
     def done(self) -> bool:
-        return bool(self._agent.getXferStatus(self._handle) == self._nixl.NIXL_SUCCESS)
+        if self._agent.getXferStatus(self._handle) == self._nixl.NIXL_SUCCESS:
+            return True
+        if time.monotonic() > self._deadline:
+            raise TimeoutError(f"a transfer took more than {TRANSFER_TIMEOUT_S:g} s")
+        return False
 
     def release(self) -> None:
         self._agent.releaseXferReq(self._handle)

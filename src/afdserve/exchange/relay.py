@@ -220,7 +220,10 @@ class Peer:
 
     def close(self, error: Exception) -> None:
         if not isinstance(error, ConnectionError):
-            reason = f"{type(error).__name__}: {error}"
+            reason = (
+                f"{type(error).__name__}: {error}. Check network_interface, and that no firewall "
+                "blocks NIXL's ports"
+            )
             with contextlib.suppress(OSError):
                 self.near.send(
                     Refusal(str(error)) if isinstance(error, Refused) else Declined(reason)

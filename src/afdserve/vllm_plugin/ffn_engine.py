@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import os
 import time
 from collections.abc import Callable, Iterator
 
@@ -83,6 +84,7 @@ def ffn_executor(
 
     with set_current_vllm_config(vllm_config), torch.no_grad():
         # Model code asks for its parallel groups even when each holds one rank.
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
         init_distributed_environment(1, 0, local_rank=device.index or 0, backend="gloo")
         ensure_model_parallel_initialized(1, 1, backend="gloo")
