@@ -10,6 +10,7 @@ from afdserve import __version__, doctor
 from afdserve.config import KEY_ALIASES, parse_config, parse_devices
 from afdserve.errors import AfdError, ConfigError, report
 from afdserve.launch.deployment import DRAIN_S, Wishes, plan_deployment
+from afdserve.plan import command as planner
 
 SETTING_FLAGS = {
     "--ffn-replicas": ("ffn_replicas", "R", "copies of each shard (default 1)"),
@@ -119,6 +120,10 @@ def build_parser() -> Parser:
     check = commands.add_parser("doctor", help="check this host, and list every problem")
     check.set_defaults(run=lambda args, flags: doctor.run(args), passes_flags=False)
     doctor.add_arguments(check)
+
+    plan = commands.add_parser("plan", help="project whether AFD pays, and at which ratio")
+    plan.set_defaults(run=lambda args, flags: planner.run(args), passes_flags=False)
+    planner.add_arguments(plan)
     return parser
 
 

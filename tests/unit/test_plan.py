@@ -1,0 +1,118 @@
+import json
+import xml.etree.ElementTree as ElementTree
+
+import pytest
+
+from afdserve import cli
+from afdserve.plan.costs import GIB, GPUS, Costs
+from afdserve.plan.layouts import Search
+from afdserve.plan.shape import shape_of
+
+QWEN3_30B = {
+    "hidden_size": 2048, "num_hidden_layers": 48, "num_attention_heads": 32, "head_dim": 128,
+    "num_key_value_heads": 4, "num_experts": 128, "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768, "vocab_size": 151936,
+}  # fmt: skip
+DEEPSEEK_V3 = {
+    "hidden_size": 7168, "num_hidden_layers": 61, "num_attention_heads": 128, "q_lora_rank": 1536,
+    "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128,
+    "first_k_dense_replace": 3, "intermediate_size": 18432, "n_routed_experts": 256,
+    "n_shared_experts": 1, "num_experts_per_tok": 8, "moe_intermediate_size": 2048,
+    "vocab_size": 129280, "quantization_config": {"quant_method": "fp8"},
+}  # fmt: skip
+QWEN3_6 = {
+    "hidden_size": 2048, "num_hidden_layers": 40, "num_attention_heads": 16, "head_dim": 256,
+    "num_key_value_heads": 2, "attn_output_gate": True, "vocab_size": 248320,
+    "layer_types": (["linear_attention"] * 3 + ["full_attention"]) * 10,
+    "linear_num_key_heads": 16, "linear_num_value_heads": 32, "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128, "num_experts": 256, "num_experts_per_tok": 8,
+    "moe_intermediate_size": 512, "shared_expert_intermediate_size": 512,
+}  # fmt: skip
+
+
+def costs(config, context=8192, gbps=400):
+    return Costs(shape_of(config), GPUS["h100"], context, 8, gbps)
+
+
+@pytest.mark.parametrize(
+    ("config", "billions", "request_mib"),
+    [(QWEN3_30B, 30.5, 768), (DEEPSEEK_V3, 671, 549), (QWEN3_6, 35, 160 + 60)],
+)
+def test_parameters_match_the_published_counts(config, billions, request_mib):
+    shape = shape_of(config)
+    experts = shape.expert_layers * shape.experts * shape.expert_parameters
+    total = shape.dense_parameters + 2 * shape.embedding_parameters + experts
+    assert total / 1e9 == pytest.approx(billions, rel=0.01)
+    assert costs(config).request_bytes(1) == request_mib << 20
+
+
+def test_latent_attention_gains_no_cache_from_tensor_parallelism():
+    assert costs(DEEPSEEK_V3).request_bytes(8) == costs(DEEPSEEK_V3).request_bytes(1)
+    assert costs(QWEN3_30B).request_bytes(8) == costs(QWEN3_30B).request_bytes(1) / 4
+
+
+@pytest.mark.parametrize("config", [QWEN3_30B, DEEPSEEK_V3, QWEN3_6])
+def test_every_layout_keeps_to_the_gpus_the_memory_and_the_latency(config):
+    search = Search(costs(config), 32, 0.05)
+    assert search.split() and search.plain()
+    for layout in search.split() + search.plain():
+        assert layout.attention + layout.ffn == 32 and layout.tpot_ms <= 50
+        assert max(layout.attention_gib, layout.ffn_gib) * GIB < 0.9 * GPUS["h100"].memory
+
+
+def test_a_slower_network_or_a_tighter_limit_never_helps():
+    def best(gbps, tpot_s):
+        return Search(costs(QWEN3_30B, gbps=gbps), 16, tpot_s).split()[0].tokens_per_gpu_s
+
+    assert best(400, 0.05) > best(25, 0.05) and best(400, 0.05) > best(400, 0.02)
+
+
+@pytest.fixture
+def plan(tmp_path, capsys):
+    def run(config, line, encoding="utf-8"):
+        text = config if isinstance(config, str) else json.dumps(config, indent=1)
+        (tmp_path / "config.json").write_text(text, encoding=encoding, newline="\r\n")
+        status = cli.main(["plan", str(tmp_path), *line.split()])
+        return status, "".join(capsys.readouterr())
+
+    return run
+
+
+def test_json_is_versioned_ranked_and_the_same_however_the_file_was_saved(plan):
+    status, text = plan({"text_config": QWEN3_6}, "--gpus 16 --json")
+    result = json.loads(text)
+    rates = [layout["tokens_per_gpu_s"] for layout in result["afd"]]
+    assert (status, result["version"], result["projected"]) == (0, 1, True)
+    assert rates == sorted(rates, reverse=True) and {x["dbo"] for x in result["afd"]} == {
+        True,
+        False,
+    }
+    for encoding in ("utf-8-sig", "utf-16"):
+        assert plan(QWEN3_6, "--gpus 16 --json", encoding)[1] == text
+
+
+@pytest.mark.parametrize(
+    ("config", "line", "status", "says"),
+    [
+        (QWEN3_30B, "--gpus 1", 0, "Use plain vLLM: no split layout fits."),
+        (QWEN3_30B, "--gpus 2", 0, "Plain vLLM wins"),
+        (DEEPSEEK_V3, "--gpus 4", 1, "Nothing fits."),
+        (QWEN3_30B, "--gpus 0", 2, "--gpus must be above 0"),
+        (QWEN3_30B, "--gpus 8 --tpot-ms nan", 2, "--tpot-ms must be above 0"),
+        (QWEN3_30B, "--gpus 8 --plot x.png", 2, "Name the file x.svg"),
+        ({**QWEN3_30B, "num_experts": 0}, "--gpus 8", 2, "dense model"),
+        ({**QWEN3_30B, "hidden_size": "big"}, "--gpus 8", 2, "hidden_size is 'big'"),
+        ({"num_experts": 8}, "--gpus 8", 2, "has no hidden_size"),
+        ({**QWEN3_30B, "layer_types": ["mamba"]}, "--gpus 8", 2, "no model of mamba layers"),
+        ("[1", "--gpus 8", 2, "Cannot read"),
+    ],
+)
+def test_verdicts_and_mistakes(plan, config, line, status, says):
+    got, text = plan(config, line)
+    assert got == status and says in text
+
+
+def test_the_plot_has_a_point_for_each_layout(plan, tmp_path):
+    _, text = plan(QWEN3_30B, f"--gpus 8 --json --plot {tmp_path}/sweep.svg")
+    points = ElementTree.parse(tmp_path / "sweep.svg").findall("{*}circle")
+    assert len(points) == len(json.loads(text)["afd"]) > 4
