@@ -9,7 +9,7 @@ from vllm.v1.attention.backend import CommonAttentionMetadata
 
 from afdserve.vllm_plugin.cpu.linear_attention import delta_rule
 from afdserve.vllm_plugin.micro_batches import Turns
-from afdserve.vllm_plugin.split_metadata import SplitBuilder, choose_cut
+from afdserve.vllm_plugin.split_metadata import SplitBuilder, choose_cut, reads_ahead
 
 QUERY_LENS = st.lists(st.integers(1, 9), min_size=1, max_size=5).map(np.array)
 
@@ -30,6 +30,21 @@ def test_a_cut_leaves_no_half_empty_and_no_request_a_single_token(lens, whole):
     else:
         distance = np.abs(edges - cut).min()
         assert 0 < cut < lens.sum() and (distance == 0 or (distance > 1 and not whole))
+
+
+@pytest.mark.parametrize(
+    ("cut", "lens", "computed", "blocks", "hazard"),
+    [
+        pytest.param(6, [2, 10], [8, 0], [[1, 2, 9], [1, 2, 3]], True, id="hit-on-second-half"),
+        pytest.param(6, [2, 10], [4, 0], [[1, 8, 0], [1, 2, 3]], False, id="hit-on-first-half"),
+        pytest.param(6, [10, 2], [0, 8], [[1, 2, 3], [1, 2, 9]], False, id="writer-goes-first"),
+        pytest.param(6, [2, 10], [0, 0], [[7, 2, 3], [1, 2, 3]], False, id="stale-table-entry"),
+        pytest.param(1, [1, 1], [4, 3], [[1, 2], [1, 0]], True, id="decode-fills-the-block"),
+        pytest.param(5, [10], [0], [[1, 2, 3]], False, id="own-blocks"),
+    ],
+)
+def test_a_first_half_that_needs_the_second_halfs_cache(cut, lens, computed, blocks, hazard):
+    assert reads_ahead(cut, *map(np.array, (lens, computed, blocks)), block_size=4) == hazard
 
 
 class Echo:

@@ -9,7 +9,7 @@ from vllm.config import CompilationMode, CUDAGraphMode
 from afdserve.vllm_plugin.compat import hook
 from afdserve.vllm_plugin.micro_batches import SplittingModel
 from afdserve.vllm_plugin.seam import Seam
-from afdserve.vllm_plugin.split_metadata import SplitBuilder, choose_cut
+from afdserve.vllm_plugin.split_metadata import SplitBuilder, choose_cut, reads_ahead
 
 OVERRIDDEN = (
     "_dummy_run",
@@ -84,12 +84,24 @@ class AttentionRunner(Base):
                 decision = decide(*args, **{**kwargs, "force_eager": True})
                 mode, batch = decision[:2]
                 cut = self._afd_cut(query_lens, mode, batch, None)
+            if cut is not None and self._afd_reads_ahead(cut, query_lens):
+                decision, cut = decide(*args, **{**kwargs, "force_eager": True}), None
+                mode, batch = decision[:2]
         compiled_on_cpu = (
             self.device.type == "cpu" and self.compilation_config.mode != CompilationMode.NONE
         )
         graph = mode != CUDAGraphMode.NONE or compiled_on_cpu
         self.afd_step = Step(tokens, batch.num_tokens, cut, graph)
         return decision
+
+    def _afd_reads_ahead(self, cut: int, query_lens: np.ndarray) -> bool:
+        if self.afd_seam.rehearsing or not self.cache_config.enable_prefix_caching:
+            return False
+        computed = self.input_batch.num_computed_tokens_cpu[: len(query_lens)]
+        return any(
+            reads_ahead(cut, query_lens, computed, table.get_numpy_array(), table.block_size)
+            for table in self.input_batch.block_table.block_tables
+        )
 
     def _afd_cut(
         self, query_lens: np.ndarray, mode: CUDAGraphMode, batch: Any, uniform: bool | None

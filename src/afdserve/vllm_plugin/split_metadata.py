@@ -28,6 +28,26 @@ def choose_cut(query_lens: np.ndarray, *, whole_requests: bool) -> int | None:
     return middle
 
 
+def reads_ahead(
+    cut: int, query_lens: np.ndarray, computed: np.ndarray, blocks: np.ndarray, block_size: int
+) -> bool:
+    """Whether the first half would read cache blocks that the second half has yet to write.
+
+    The prefix cache offers a block as soon as it is scheduled to be filled, so a request can share
+    one that another fills in the same step. A shared block is full, and at one place in both rows.
+    """
+    starts = np.cumsum(query_lens) - query_lens
+    first = (computed + np.clip(cut - starts, 0, query_lens)) // block_size
+    stop = (computed + query_lens) // block_size
+    for writer in np.flatnonzero(first < stop):
+        readers = min(int((starts < cut).sum()), writer)
+        places = np.arange(first[writer], stop[writer])
+        cached = places < computed[:readers, None] // block_size
+        if (cached & (blocks[:readers, places] == blocks[writer, places])).any():
+            return True
+    return False
+
+
 def _half(
     common: CommonAttentionMetadata, tokens: range, requests: slice, starts_buffer: torch.Tensor
 ) -> CommonAttentionMetadata:
