@@ -3,6 +3,8 @@
 It is a process of its own because Triton chooses the interpreter as kernels are defined.
 """
 
+import ctypes
+
 import torch
 
 from afdserve.exchange import mailbox
@@ -23,8 +25,8 @@ class InterpretedLane(CudaLane):
         for shard in range(SHARDS):
             self.box.holds[shard] = shard
 
-    def _hold_stream(self, shard, value):
-        self.woken.append(self.box.wake[shard] == value)
+    def _hold_stream(self, address, value):
+        self.woken.append(ctypes.c_int32.from_address(address).value == value)
 
     def request(self, shard):
         word, control = self.box.request[0], self.box.control.data.data_ptr()

@@ -53,7 +53,7 @@ class Exchange:
         self.ready = False
         """Whether the rank reports itself as ready; its owner sets it after warming up."""
         self.before_release: Callable[[str], None] | None = None
-        """Called with the failure before a stream is released without its answer."""
+        """Must end the process. If set, no stream goes on without its answer: this is called."""
         self.lanes: list[Lane] = []
         self.mailboxes: list[tuple[Mailbox, Doorbell]] = []
         self.relay = Relay()
@@ -62,6 +62,7 @@ class Exchange:
         self._failure: str | None = None
         self._lock = threading.Lock()
         self._doorbells: list[Doorbell] = []
+        self._asleep: set[tuple[int, int, int]] = set()
         self._watcher = threading.Thread(target=self._watch, name="afd-watch", daemon=True)
         self.links = [Link(self, *numbered) for numbered in enumerate(config.endpoints())]
 
@@ -121,7 +122,8 @@ class Exchange:
             if self.device.type == "cuda":
                 from afdserve.exchange.cuda_lane import CudaLane
 
-                lane: CudaLane | HostLane = CudaLane(box, self._shards, self.device)
+                halts = self.before_release is not None
+                lane: CudaLane | HostLane = CudaLane(box, self._shards, self.device, halts=halts)
             else:
                 lane = HostLane(box, self._shards, self.ring, self.check)
             self.lanes.append(lane)
@@ -182,10 +184,13 @@ class Exchange:
 
     def check(self) -> None:
         """Raise if any answer was missing. Call it after the device has finished a step."""
-        if self._failure is None and any(box.fault[0] for box, _ in self.mailboxes):
-            self.fail("A step woke without its experts' answer, so its tokens were discarded.")
+        self._notice_fault()
         if self._failure is not None:
             raise ExchangeError(self._failure)
+
+    def _notice_fault(self) -> None:
+        if any(box.fault[0] for box, _ in self.mailboxes):
+            self.fail("A step woke without its experts' answer, so its tokens were discarded.")
 
     def fail(self, reason: str) -> None:
         """End the exchange for good, releasing whatever waits."""
@@ -208,6 +213,7 @@ class Exchange:
         stalled_since: dict[tuple[int, int, int], float] = {}
         while self._failure is None:
             self.closed.wait(WATCH_S)
+            self._notice_fault()
             now = time.monotonic()
             # Once its shard was lost, a request's clock runs until it is answered, so a rank that
             # keeps returning and failing cannot hold it for ever.
@@ -233,7 +239,7 @@ class Exchange:
 
     def _unanswered(self) -> dict[tuple[int, int, int], bool]:
         """For each (lane, request, shard) that lacks its answer, whether any rank is asked."""
-        unanswered = {}
+        unanswered, asleep = {}, set()
         for lane, (box, _) in enumerate(self.mailboxes):
             request = box.request[0]
             for shard in range(self._shards or 0):
@@ -241,8 +247,12 @@ class Exchange:
                 if slot is None and request:
                     unanswered[lane, request, shard] = box.route[shard] != NO_SLOT
                 elif slot is not None and box.wake[shard] != wake_value(layer_of(request)):
-                    # A replaced rank's late wake may have overwritten the right one.
-                    box.mark_awake(shard, request)
+                    # A replaced rank's late wake may have overwritten the right one. Seen only
+                    # once, it is more likely the next post, which clears it before it publishes.
+                    asleep.add((lane, request, shard))
+                    if (lane, request, shard) in self._asleep:
+                        box.mark_awake(shard, request)
+        self._asleep = asleep
         return unanswered
 
     def _describe(self, shard: int) -> str:

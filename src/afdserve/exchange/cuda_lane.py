@@ -94,7 +94,11 @@ def _combine(  # type: ignore[no-untyped-def]
 
 
 class CudaLane(Lane):
-    def __init__(self, box: Mailbox, shards: int, device: torch.device) -> None:
+    def __init__(
+        self, box: Mailbox, shards: int, device: torch.device, *, halts: bool = False
+    ) -> None:
+        """With `halts`, a stream that wakes without its answer stops until the process ends."""
+        self._halts = halts
         self.box, self.capacity, self.doorbell = box, box.tokens, Doorbell()
         self._shards = shards
         self._state = torch.zeros(CHOSEN.value + shards, dtype=torch.int64, device=device)
@@ -144,19 +148,21 @@ class CudaLane(Lane):
         assert self._posted is not None
         (layer, ids, first), self._posted = self._posted, None
         for shard in range(self._shards):
-            self._hold_stream(shard, mailbox.wake_value(layer))
+            self._hold_stream(self._wake.data_ptr() + 4 * shard, mailbox.wake_value(layer))
         box, identity = self.box, self.box.identity
         _choose_slots[(1,)](
             self._stamp, self._holds, self._fault, self._state,
             self._shards, box.slots, triton.next_power_of_2(box.slots), num_warps=1,
         )  # fmt: skip
+        if self._halts:
+            self._hold_stream(self._fault.data_ptr(), 0)
         _combine[(len(out),)](
             out, ids, self._answers, self._state, first, identity.hidden_size, identity.top_k,
             self._shards, identity.experts, box.tokens,
             self._block, triton.next_power_of_2(identity.top_k),
         )  # fmt: skip
 
-    def _hold_stream(self, shard: int, value: int) -> None:
+    def _hold_stream(self, address: int, value: int) -> None:
         from afdserve.exchange.cuda import wait_for_value
 
-        wait_for_value(self._wake.data_ptr() + 4 * shard, value)
+        wait_for_value(address, value)
