@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 from afdserve import __version__, doctor
 from afdserve.config import KEY_ALIASES, parse_config, parse_devices
 from afdserve.errors import AfdError, ConfigError, report
+from afdserve.launch.commands import without_flags
 from afdserve.launch.deployment import DRAIN_S, Wishes, plan_deployment
 from afdserve.plan import command as planner
 
@@ -146,10 +147,24 @@ def _settings(args: argparse.Namespace) -> tuple[dict[str, Any], dict[str, Any]]
     return settings, others
 
 
+def _refuse_overridden(flags: list[str]) -> None:
+    """vLLM flags that would silently undo, or lose to, those that `afd serve` gives the server."""
+    fixes = {
+        "--additional-config": "Write it as one JSON object, without dots",
+        "--device-ids": "Use --attention-devices and --ffn-devices",
+        "--config": "Give its settings as flags, or start each role with `vllm serve`",
+    }
+    for flag, fix in fixes.items():
+        if without_flags(flags, [flag]) != flags:
+            raise ConfigError(f"afd serve cannot pass this {flag} on to vLLM. {fix}.")
+
+
 def _serve(args: argparse.Namespace, flags: list[str]) -> int:
     from afdserve.devices import find_accelerators
     from afdserve.launch.serve import serve
 
+    if args.attention != 0:
+        _refuse_overridden(flags)
     settings, others = _settings(args)
     wishes = Wishes(
         args.model,

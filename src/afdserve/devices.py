@@ -43,6 +43,8 @@ def _npu_count() -> int:
 
 
 def find_accelerators() -> Accelerators:
+    if os.environ.get(FORCE_CPU) == "1":
+        return Accelerators(CPU, 0)
     for backend, installed in (("gpu", _gpu_count), ("npu", _npu_count)):
         count = installed()
         visible = os.environ.get(VISIBLE_DEVICES[backend])
@@ -63,6 +65,11 @@ def check_devices(devices: Sequence[Device], found: Accelerators) -> None:
             f"Device {device} does not exist: the visible {found.backend.upper()}s are "
             f"0 to {found.count - 1}. Repeat an index to share a device."
         )
+
+
+def nccl_on_one_card(role: str) -> dict[str, str]:
+    """NCCL takes two ranks on one card only if they seem to be on two hosts."""
+    return {"NCCL_HOSTID": role, "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
 
 
 def cpu_tuning() -> dict[str, str]:

@@ -5,7 +5,7 @@ import os
 import shlex
 
 from afdserve.config import CPU, DEFAULT_HOST, parse_config
-from afdserve.devices import VISIBLE_DEVICES, cpu_environment
+from afdserve.devices import VISIBLE_DEVICES, cpu_environment, nccl_on_one_card
 from afdserve.launch.commands import VLLM, additional_config, plugin_environment
 from afdserve.launch.deployment import Launch
 
@@ -86,7 +86,7 @@ def afd_launches(plan, model, ports):
         decode, prefill = UNREACHABLE_THRESHOLDS if planted else DBO_THRESHOLDS
         flags += ["--enable-dbo", "--dbo-decode-token-threshold", str(decode)]
         flags += ["--dbo-prefill-token-threshold", str(prefill)]
-    nccl_on_one_card = (
+    nccl_shares = (
         plan.settings.backend == "gpu"
         and plan.shares_a_card
         and parse_config(settings).connector == "collective"
@@ -94,8 +94,8 @@ def afd_launches(plan, model, ports):
 
     def launch(role, port, own_flags):
         env = _environment(plan)
-        if nccl_on_one_card:  # NCCL takes two ranks on one card only if they seem to be two hosts.
-            env |= {"NCCL_HOSTID": role, "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+        if nccl_shares:
+            env |= nccl_on_one_card(role)
         configured = additional_config({}, {"role": role, **settings})
         return Launch(role, _serve(plan, model, port, [*flags, *own_flags, *configured]), env)
 

@@ -18,7 +18,7 @@ def servers():
 
 def test_qwen3_moe_2a1f_with_dbo_cutting_through_prefills(servers, checkpoint):
     model = checkpoint("qwen3_moe")
-    servers.afd_serve(model, "--attention", 2, *DBO, *SMALL)
+    servers.afd_serve(model, "--attention", 2, "--api-server-count", 2, *DBO, *SMALL)
 
     # One engine alone, so that its steps are known: a prefill is cut in two, and one decoding
     # request is not. The other engine is idle, and runs no step.
@@ -33,6 +33,7 @@ def test_qwen3_moe_2a1f_with_dbo_cutting_through_prefills(servers, checkpoint):
 
     servers.assert_matches_transformers(model, engines=2)
     servers.assert_every_rank_worked(2, 1, "local", "split_steps")
+    assert servers.get("/metrics").count("afd_attention_split_steps_total{") == 2
     for tiny in ([[5]], [[5, 6]], [[5, 6, 7]], [[5, 6, 7, 8, 9]], [[5], [6], [7]]):
         servers.assert_matches_transformers(model, tiny, new_tokens=3)
 

@@ -75,6 +75,18 @@ def test_attention_counts_dp_times_tp_and_other_flags_reach_both_roles(plan):
         assert value(launch, "--dtype") == "half" and "--async-scheduling" in launch.command
 
 
+def test_one_device_serves_for_all_of_a_tensor_parallel_group(plan):
+    attention = plan("--attention-devices cpu -tp 2").attention
+    assert value(attention, "--data-parallel-size") == "1"
+    assert settings(attention).attention_devices == ("cpu", "cpu")
+
+
+def test_nccl_is_told_when_the_roles_share_a_card(plan):
+    shared = plan("--connector collective", gpus=1)
+    assert shared.attention.env["NCCL_HOSTID"] != shared.ffn[0].env["NCCL_HOSTID"]
+    assert plan("--connector collective", gpus=2).attention.env == {}
+
+
 def test_one_host_may_start_only_one_role(plan):
     assert plan("--ffn 0 --ffn-endpoints a:1,b:1").ffn == {}
     experts = plan("--attention 0 --ffn 16 --ffn-ranks 8-15", gpus=8)
@@ -120,6 +132,10 @@ def test_other_plugins_stay_switched_on():
         ('serve M --additional-config {"afd":{"rolle":1}}', "Did you mean 'role'"),
         ("serve M --afd-host 0.0.0.0", "needs a shared secret"),
         ("serve --dtype half M", "model before any flag"),
+        ("serve M --additional-config.afd.async true", "without dots"),
+        ("serve M --device-ids=2,3", "Use --attention-devices"),
+        ("serve M --config flags.yaml", "settings as flags"),
+        ("serve M --attention-devices cpu,cpu,cpu -tp 2", "--attention counts"),
         ("status --jsno", "unrecognized"),
     ],
 )

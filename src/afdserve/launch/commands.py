@@ -65,8 +65,8 @@ def ffn_host_command(args: argparse.Namespace, config: AfdConfig, written: list[
 
     model = args.model_tag or args.model
     rest = without_flags(written, ("--additional-config", "--model", "--host", "--port"))
-    if model in rest:
-        rest.remove(model)
+    if rest[:1] == [model]:
+        del rest[0]
     # Both roles default to port 8000, so the FFN side takes a port only when it is given one.
     given_port = args.port != 8000 or without_flags(written, ["--port"]) != written
     health = ["--port", str(args.port), "--host", args.host or "0.0.0.0"] if given_port else []

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from afdserve.config import CPU, AfdConfig, Device, Endpoint, parse_config
-from afdserve.devices import Accelerators, check_devices, cpu_environment
+from afdserve.devices import Accelerators, check_devices, cpu_environment, nccl_on_one_card
 from afdserve.errors import ConfigError
 from afdserve.launch.commands import AFD, VLLM, additional_config, without_flags
 from afdserve.logs import log
@@ -61,7 +61,8 @@ def _attention_ranks(wishes: Wishes, config: AfdConfig) -> int:
     implied = None if engines is None else engines * tensor
     ranks = wishes.attention
     if ranks is None:
-        return implied or len(config.attention_devices) or config.num_attention_ranks or tensor
+        listed = len(config.attention_devices) if len(config.attention_devices) > 1 else 0
+        ranks = implied or listed or config.num_attention_ranks or tensor
     if ranks and (ranks % tensor or implied not in (None, ranks)):
         raise ConfigError(
             f"--attention counts data-parallel size times tensor-parallel size, and {ranks} is "
@@ -118,12 +119,19 @@ def plan_deployment(wishes: Wishes, found: Accelerators) -> Deployment:
     cards = [device for device in attention_devices + ffn_devices if device != CPU]
     if len(set(cards)) < len(cards):
         log.warning("Ranks share a device. That gives the right answers, but is slow.")
+    tensor = wishes.tensor_parallel
+    groups = [attention_devices[at : at + tensor] for at in range(0, ranks, tensor)]
+    if any(CPU not in group and len(set(group)) < tensor for group in groups):
+        raise ConfigError(f"Tensor parallelism of {tensor} needs that many devices. Lower it.")
     settings.pop("ffn_ranks", None)
     settings.update(attention_devices=attention_devices, ffn_devices=ffn_devices)
 
-    def environment(device: Device) -> dict[str, str]:
-        beside = bool(cards) or (not ranks and found.count > 0)
-        return cpu_environment(beside_accelerators=beside) if device == CPU else {}
+    def environment(role: str, device: Device) -> dict[str, str]:
+        if device == CPU:
+            beside = bool(cards) or (not ranks and found.count > 0)
+            return cpu_environment(beside_accelerators=beside)
+        shared = set(attention_devices) & set(ffn_devices)
+        return nccl_on_one_card(role) if shared and config.connector == "collective" else {}
 
     def configured(role: str, **more: Any) -> list[str]:
         return additional_config(wishes.other_config, {**settings, "role": role, **more})
@@ -135,7 +143,7 @@ def plan_deployment(wishes: Wishes, found: Accelerators) -> Deployment:
                 *AFD, "ffn", wishes.model, "--rank", str(rank), "--device", str(device),
                 *configured("ffn"), *wishes.vllm_flags,
             ],
-            environment(device),
+            environment("ffn", device),
         )
         for rank, device in zip(ffn_ranks, ffn_devices, strict=True)
     }  # fmt: skip
@@ -155,7 +163,7 @@ def plan_deployment(wishes: Wishes, found: Accelerators) -> Deployment:
         counted = max(engines * wishes.tensor_parallel, config.num_attention_ranks or 0)
         command = [*VLLM, "serve", wishes.model, *flags]
         command += configured("attention", num_attention_ranks=counted)
-        attention = Launch("attention", command, environment(attention_devices[0]))
+        attention = Launch("attention", command, environment("attention", attention_devices[0]))
     ffn_port = wishes.ffn_http_port or (None if ranks else wishes.port)
     ffn_http = Endpoint(wishes.host, ffn_port) if ffn and ffn_port else None
     return Deployment(wishes.model, config, attention, ffn, http, ffn_http, wishes.drain_s)

@@ -11,6 +11,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from prometheus_client import REGISTRY
+from prometheus_client.multiprocess import MultiProcessCollector
 from vllm.v1.engine.exceptions import EngineDeadError
 
 from afdserve.config import AfdConfig
@@ -36,8 +38,14 @@ def _engine_dead(original: Callable[..., None], self: Exception, *args: Any, **k
 
 def _registry(original: Callable[[], Any]) -> Any:
     registry = original()
-    registry.register(_SCRAPE)
+    if registry is REGISTRY:
+        registry.register(_SCRAPE)
     return registry
+
+
+def _collect_processes(original: Callable[[Any], Any], self: Any) -> list[Any]:
+    """With several API servers, each scrape makes a new registry around this collector."""
+    return [*original(self), *_SCRAPE.collect()]
 
 
 _SCRAPE = Scrape(lambda: attention_metrics(read_status(_config), os.environ[SERVER_ID]))
@@ -49,3 +57,4 @@ def install(config: AfdConfig) -> None:
     wrap(EngineDeadError, "__init__", _engine_dead)
     if "vllm.entrypoints.openai.api_server" in sys.modules:
         wrap(importlib.import_module(METRICS_ROUTE), "get_prometheus_registry", _registry)
+        wrap(MultiProcessCollector, "collect", _collect_processes)
