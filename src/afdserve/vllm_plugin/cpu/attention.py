@@ -44,7 +44,8 @@ class ShortDecodes(NamedTuple):
 
 
 def _short_decodes(sequences: list[Sequence], block_size: int) -> ShortDecodes | None:
-    short, others = [], []
+    short: list[Sequence] = []
+    others: list[Sequence] = []
     for sequence in sequences:
         decoding = sequence.queries.stop - sequence.queries.start == 1
         (short if decoding and sequence.length <= SHORT_CONTEXT else others).append(sequence)
