@@ -72,8 +72,9 @@ def test_no_child_or_grandchild_outlives_a_sigkilled_supervisor():
 
 
 def test_the_first_signal_is_the_one_remembered():
+    before = signal.getsignal(signal.SIGINT)
     with StopRequest.listening() as request:
         signal.raise_signal(signal.SIGINT)
         signal.raise_signal(signal.SIGTERM)
     assert request.signal == signal.SIGINT
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert signal.getsignal(signal.SIGINT) is before

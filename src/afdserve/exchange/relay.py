@@ -64,7 +64,11 @@ class Relay:
         """Hand over the connection `far`. The channel returned stands in for it."""
         near, relays_end = socket.socketpair()
         with self._lock, relays_end:
-            if self._running is None or self._running[0].poll() is not None:
+            if self._running is not None and (status := self._running[0].poll()) is not None:
+                log.warning("The network relay ended with status %d. Starting another.", status)
+                self._running[1].close()
+                self._running = None
+            if self._running is None:
                 jobs, inherited = socket.socketpair(type=socket.SOCK_SEQPACKET)
                 with inherited:
                     command = [sys.executable, "-m", __name__]
