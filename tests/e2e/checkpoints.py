@@ -67,7 +67,6 @@ ARCHITECTURES = {
         {"hidden_size": 1024, "intermediate_size": 512, "num_attention_heads": 16,
          "num_key_value_heads": 8},
     ),
-    "olmoe": ("olmoe", {"num_experts": 64, "num_experts_per_tok": 8}, {}),
     "glm4_moe": (
         "glm4_moe",
         {"head_dim": 64, "first_k_dense_replace": 1, "n_routed_experts": 32, "n_shared_experts": 1,

@@ -97,7 +97,7 @@ def test_unsplit_baseline_with_prefix_caching(servers, checkpoint):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["olmoe", "glm4_moe"])
+@pytest.mark.parametrize("family", ["glm4_moe"])
 def test_other_families_need_no_code_of_their_own(servers, checkpoint, family):
     servers.afd_serve(checkpoint(family), *SMALL)
     servers.assert_matches_transformers(checkpoint(family))

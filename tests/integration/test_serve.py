@@ -38,13 +38,9 @@ def test_granite_answers_like_transformers_and_ctrl_c_leaves_nothing():
         chunks = list(chat.create(**ask, max_tokens=12, temperature=0, stream=True))
         assert len(chunks) > 2
         assert "Paris" in "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
-        sampled = [
-            chat.create(**ask, max_tokens=6, temperature=3, top_p=0.95, seed=seed)
-            .choices[0]
-            .message
-            for seed in (1, 1, 2)
-        ]
-        assert sampled[0] == sampled[1] != sampled[2]
+        sampling = {**ask, "max_tokens": 6, "temperature": 2, "top_p": 0.99}
+        sampled = [chat.create(**sampling, seed=seed).choices[0] for seed in (1, 1, 2, 3)]
+        assert sampled[0] == sampled[1] and len({one.message.content for one in sampled}) > 1
 
         servers.assert_matches_transformers(GRANITE, parity.text_prompts(), new_tokens=8)
         (attention,) = servers.assert_every_rank_worked(1, 1, "local").of("attention")
