@@ -160,7 +160,12 @@ class PagedSdpa(AttentionImpl):
         """One token sees its whole context, in any order. The last block has `unused` slots."""
         cached = [kv_cache[piece].flatten(0, 1).transpose(0, 1) for piece in pieces]
         cached[-1] = cached[-1][:, : cached[-1].shape[1] - unused]
-        grouped = query.view(self.num_kv_heads, -1, self.head_size) * self.scale
+        grouped = query.view(self.num_kv_heads, -1, self.head_size)
+        if len(cached) == 1:
+            keys, values = cached[0][None].split(self.head_size, dim=-1)
+            out = F.scaled_dot_product_attention(grouped[None], keys, values, scale=self.scale)
+            return out.reshape(query.shape)
+        grouped = grouped * self.scale
         scores = torch.cat([grouped @ part[..., : self.head_size].mT for part in cached], dim=-1)
         shares = scores.softmax(-1, torch.float32).to(query.dtype)
         parts = zip(shares.split([part.shape[1] for part in cached], -1), cached, strict=True)
