@@ -23,6 +23,7 @@ from afdserve.ffn.executor import MAX_BATCH_TOKENS, EagerExecutor, Executor
 from afdserve.logs import log
 from afdserve.vllm_plugin.compat import check_version
 from afdserve.vllm_plugin.configure import check_model, refuse_unsupported
+from afdserve.vllm_plugin.own_kernels import fastest
 from afdserve.vllm_plugin.shard import load_shard
 
 MODEL_ARGUMENTS = (
@@ -106,7 +107,7 @@ def ffn_executor(
             "Loaded experts %d to %d of %d layers on %s in %.1f s",
             held.start, held.stop - 1, len(layers), device, time.monotonic() - started,
         )  # fmt: skip
-        forwards = [layer.forward for layer in layers]
+        forwards = [fastest(layer) for layer in layers]
         executor: Executor
         if device.type == "cuda":
             from afdserve.ffn.cuda_executor import CudaExecutor
