@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import socket
 import sys
 import time
 import urllib.request
@@ -13,16 +12,12 @@ from afdserve.config import Endpoint
 from afdserve.launch.commands import AFD, VLLM, plugin_environment
 from afdserve.launch.serve import answers_health
 from afdserve.launch.supervisor import Supervisor
+from afdserve.ports import free_ports
 
 HOST = "127.0.0.1"
 START_TIMEOUT_S = 900
 MARGIN = 16
 """Untimed steps at either end, in which the requests of a batch join and leave."""
-
-
-def free_port():
-    with socket.create_server((HOST, 0)) as probe:
-        return probe.getsockname()[1]
 
 
 class Client:
@@ -70,7 +65,7 @@ class Client:
 @contextlib.contextmanager
 def server(model, flags, *, split):
     """`afd serve` if `split`, else plain `vllm serve`. The log goes to standard error."""
-    port, lines = free_port(), []
+    port, lines = free_ports(), []
     command = [*(AFD if split else VLLM), "serve", model, "--host", HOST, "--port", port, *flags]
 
     def log(line):

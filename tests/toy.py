@@ -6,9 +6,7 @@ python -m tests.toy SETTINGS_JSON RANK DEVICE   runs one FFN rank
 import contextlib
 import json
 import os
-import random
 import signal
-import socket
 import sys
 import threading
 import time
@@ -23,6 +21,7 @@ from afdserve.ffn.executor import EagerExecutor
 from afdserve.ffn.rank import FfnRank
 from afdserve.launch.supervisor import Supervisor
 from afdserve.placement import shard_experts
+from afdserve.ports import free_ports
 from afdserve.status import read_status
 
 HIDDEN, WIDTH, EXPERTS, TOP_K, LAYERS = 48, 16, 7, 3, 3
@@ -81,16 +80,6 @@ def executor(rank, device=CPU, before=lambda: None):
     made.warm_up()
     made.capture()
     return made
-
-
-def free_ports(count=1):
-    """The first of `count` consecutive free ports, below the range that the system hands out."""
-    while True:
-        first = random.SystemRandom().randrange(20_000, 32_000)
-        with contextlib.ExitStack() as stack, contextlib.suppress(OSError):
-            for port in range(first, first + count):
-                stack.enter_context(socket.create_server(("127.0.0.1", port)))
-            return first
 
 
 def eventually(condition, timeout=30):
