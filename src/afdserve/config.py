@@ -47,6 +47,7 @@ class ConnectorSettings(msgspec.Struct, frozen=True, kw_only=True):
     sync_wait_ms: float | None = None
     peer_timeout_s: float = 10.0
     network_interface: str | None = None
+    network_fp8: bool = False
     max_lanes: int = 256
     max_lane_mib: int = 8192
 
@@ -177,6 +178,7 @@ _CONNECTOR_PARSERS: dict[str, Callable[[Any], Any]] = {
     "sync_wait_ms": _scalar(float, ge=0, le=10_000),
     "peer_timeout_s": _scalar(float, ge=1, le=1e6),
     "network_interface": _scalar(str, min_length=1),
+    "network_fp8": _scalar(bool),
     "max_lanes": _scalar(int, ge=1),
     "max_lane_mib": _scalar(int, ge=1),
 }

@@ -107,8 +107,9 @@ class AttachLocal(Attach):
     """Whether each post rings the doorbell. A graph cannot, so its lane must be polled."""
 
 
-class AttachNetwork(Attach):
-    pass
+class AttachNetwork(Attach, omit_defaults=True):
+    fp8: bool = False
+    """Whether rows travel as fp8.py packs them. Attached must repeat it."""
 
 
 class AttachCollective(Attach):
@@ -116,7 +117,7 @@ class AttachCollective(Attach):
     timeout_s: Annotated[float, msgspec.Meta(gt=0, le=1e6)]
 
 
-class Attached(Message):
+class Attached(Message, omit_defaults=True):
     """For `local` it comes with one descriptor, the answering side's doorbell."""
 
     backend: Name
@@ -124,6 +125,7 @@ class Attached(Message):
     """`network`: NIXL metadata, then each lane's remote (hidden, answer) address and device."""
     buffers: list[tuple[int, int]] = []
     device_index: int | None = None
+    fp8: bool = False
     store_port: int = 0
     """`collective`: where the pair meets."""
 

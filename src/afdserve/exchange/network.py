@@ -12,6 +12,7 @@ import torch
 
 from afdserve.errors import ProtocolError
 from afdserve.exchange.channel import Channel
+from afdserve.exchange.fp8 import PackedRows
 from afdserve.exchange.inbox import Attachment, Inbox, Request, Station
 from afdserve.exchange.mailbox import Mailbox
 from afdserve.exchange.messages import Answered, Attached, AttachNetwork, Post
@@ -24,6 +25,8 @@ class NetworkInbox(Inbox):
     def __init__(self, station: Station, lane: int, mirror: Mailbox, channel: Channel) -> None:
         super().__init__(station, lane, mirror.tokens)
         self.rows = mirror.rows(0, station.device)
+        self.buffers = (self.rows.hidden.data_ptr(), self.rows.answer.data_ptr())
+        """Where the relay writes the rows, and where it reads the answer."""
         self._ids, self._weights = (part.numpy() for part in mirror.routing(torch.device("cpu")))
         self._channel = channel
         self._request: Request | None = None
@@ -47,6 +50,25 @@ class NetworkInbox(Inbox):
 
     def answered(self, request: Request) -> None:
         self._channel.send(Answered(self.lane))
+
+
+class Fp8Inbox(NetworkInbox):
+    """Packed rows cost no memory: they borrow the mirror's matrix that is not in use."""
+
+    def __init__(self, station: Station, lane: int, mirror: Mailbox, channel: Channel) -> None:
+        super().__init__(station, lane, mirror, channel)
+        self._incoming = PackedRows(self.rows.answer, *self.rows.answer.shape)
+        self._outgoing = PackedRows(self.rows.hidden, *self.rows.hidden.shape)
+        self.buffers = (self._incoming.data.data_ptr(), self._outgoing.data.data_ptr())
+
+    def take(self) -> Request | None:
+        if (request := super().take()) is not None:
+            self._incoming.unpack(self.rows.hidden[: request.tokens])
+        return request
+
+    def answered(self, request: Request) -> None:
+        self._outgoing.pack(self.rows.answer[: request.tokens])
+        super().answered(request)
 
 
 class Mirrors:
@@ -75,14 +97,17 @@ class Mirrors:
     def accept(self, message: AttachNetwork, channel: Channel) -> Attachment:
         station = self._station
         if self._agent is None:
-            self._agent = Agent(station.settings.network_interface, channel.socket.getsockname()[0])
+            address = channel.socket.getsockname()[0]
+            self._agent = Agent(station.settings.network_interface, address, passive=True)
         mirrors = [self._mirror(self._agent, message.tokens) for _ in range(message.lanes)]
-        inboxes = [NetworkInbox(station, lane, box, channel) for lane, box in enumerate(mirrors)]
+        kind = Fp8Inbox if message.fp8 else NetworkInbox
+        inboxes = [kind(station, lane, box, channel) for lane, box in enumerate(mirrors)]
         reply = Attached(
-            "NIXL over UCX",
+            "NIXL over UCX, FP8 payload" if message.fp8 else "NIXL over UCX",
             agent=self._agent.describe([mirror.payload.data for mirror in mirrors]),
-            buffers=[(i.rows.hidden.data_ptr(), i.rows.answer.data_ptr()) for i in inboxes],
+            buffers=[inbox.buffers for inbox in inboxes],
             device_index=mirrors[0].payload.data.device.index,
+            fp8=message.fp8,
         )
 
         def close() -> None:

@@ -6,9 +6,8 @@ import time
 import uuid
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 import psutil
 import torch
 
@@ -17,6 +16,9 @@ from afdserve.errors import ConfigError
 TRANSFER_TIMEOUT_S = 30.0
 PROGRESS_SLEEP_US = 100_000
 """The longest sleep of NIXL's thread between events. With 0, its default, it never sleeps."""
+TCP_SEGMENT = "256k"
+"""Over TCP, UCX moves reads and GPU memory in segments of 8 KiB, each with its own system call and
+device copy. A receiver's segments must be as large as its sender's."""
 
 
 def _rdma_devices() -> list[str]:
@@ -40,10 +42,34 @@ def interface_of(address: str) -> str | None:
     return None
 
 
+class Place(NamedTuple):
+    """An address in host memory, or in that of the GPU with this index."""
+
+    address: int
+    device_index: int | None
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> "Place":
+        return cls(tensor.data_ptr(), tensor.device.index)
+
+
+class Run(NamedTuple):
+    """Bytes to move, and their offset from the place on each side."""
+
+    here: int
+    there: int
+    size: int
+
+
 class Transfer:
     def __init__(self, nixl: Any, agent: Any, handle: int) -> None:
         self._nixl, self._agent, self._handle = nixl, agent, handle
+        self._deadline = 0.0
+
+    def start(self) -> None:
+        """It may be started again once it is done."""
         self._deadline = time.monotonic() + TRANSFER_TIMEOUT_S
+        self._agent.postXferReq(self._handle, "")
 
     def done(self) -> bool:
         if self._agent.getXferStatus(self._handle) == self._nixl.NIXL_SUCCESS:
@@ -52,14 +78,25 @@ class Transfer:
             raise TimeoutError(f"a transfer took more than {TRANSFER_TIMEOUT_S:g} s")
         return False
 
+    def moving(self) -> bool:
+        """Whether it has neither finished nor failed."""
+        try:
+            return bool(self._agent.getXferStatus(self._handle) == self._nixl.NIXL_IN_PROG)
+        except Exception:  # NIXL's exceptions share no base class.
+            return False
+
     def release(self) -> None:
         self._agent.releaseXferReq(self._handle)
 
 
 class Agent:
-    """For use by one thread. NIXL's own exceptions pass through."""
+    """For use by one thread. NIXL's own exceptions pass through.
 
-    def __init__(self, interface: str | None, own_address: str) -> None:
+    A `passive` agent has a thread that serves its peers' transfers. Any other works only while
+    one of its own transfers is polled, and so never contends with such a thread.
+    """
+
+    def __init__(self, interface: str | None, own_address: str, *, passive: bool) -> None:
         try:
             from nixl import _bindings as nixl
         except ImportError as error:
@@ -75,8 +112,10 @@ class Agent:
             # NIXL insists on cuda_copy wherever there is a GPU, even for a rank on the CPU.
             has_gpu = Path("/dev/nvidiactl").exists()
             os.environ.setdefault("UCX_TLS", "tcp,self,cuda_copy" if has_gpu else "tcp,self")
+        os.environ.setdefault("UCX_TCP_TX_SEG_SIZE", TCP_SEGMENT)
+        os.environ.setdefault("UCX_TCP_RX_SEG_SIZE", TCP_SEGMENT)
         settings = nixl.nixlAgentConfig()
-        settings.useProgThread, settings.pthrDelay = True, PROGRESS_SLEEP_US
+        settings.useProgThread, settings.pthrDelay = passive, PROGRESS_SLEEP_US
         self._nixl, self._agent = nixl, nixl.nixlAgent(f"afd-{uuid.uuid4().hex}", settings)
         self._agent.createBackend("UCX", {})
 
@@ -104,23 +143,16 @@ class Agent:
     def forget(self, peer: str) -> None:
         self._agent.invalidateRemoteMD(peer)
 
-    def start(
-        self,
-        operation: str,
-        peer: str,
-        sizes: np.ndarray,
-        here: tuple[np.ndarray, int | None],
-        there: tuple[np.ndarray, int | None],
+    def prepare(
+        self, operation: str, peer: str, runs: list[Run], here: Place, there: Place
     ) -> Transfer:
-        """Begin a READ or WRITE of byte runs. Each side is (addresses, GPU index or None)."""
+        """A READ or WRITE, not yet started."""
         local, remote = (
             self._nixl.nixlXferDList(
-                self._kind(index),
-                np.column_stack([at, sizes, np.full_like(sizes, index or 0)]).astype(np.uint64),
+                self._kind(index), [(address + run[side], run.size, index or 0) for run in runs]
             )
-            for at, index in (here, there)
+            for side, (address, index) in enumerate((here, there))
         )
         kind = getattr(self._nixl, f"NIXL_{operation}")
         handle = self._agent.createXferReq(kind, local, remote, peer, "", [])
-        self._agent.postXferReq(handle, "")
         return Transfer(self._nixl, self._agent, handle)
