@@ -1,12 +1,44 @@
+import os
+import platform
+from pathlib import Path
+
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from afdserve.errors import ConfigError
 from afdserve.experts import cpu_matmul
 from afdserve.experts.cpu import CpuExperts
+from afdserve.experts.cpu_layer import CompiledLayer
+from afdserve.experts.cpu_matmul import Format
 from afdserve.experts.reference import ACTIVATIONS, ExpertWeights, reference_experts
+
+STAND_IN = f"-include {Path(__file__).with_name('stand_in_intrinsics.h')}"
+X86 = [pytest.mark.slow, pytest.mark.skipif(platform.machine() != "x86_64", reason="x86 flags")]
+BUILDS = [
+    pytest.param("", id="this_cpu"),
+    pytest.param(STAND_IN, id="stand_in"),
+    pytest.param("-mno-avx512f -mno-amx-bf16", id="avx2", marks=X86),
+    pytest.param("-mno-avx -mno-amx-bf16", id="portable", marks=X86),
+]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def three_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(3)
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.fixture(scope="module", params=BUILDS)
+def kernel(request):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CC", f"{os.environ.get('CC', 'cc')} {request.param}")
+        built = cpu_matmul.kernel.__wrapped__()
+    assert Format.PANELS in built.formats or request.param != STAND_IN
+    return built
 
 
 def case(tokens, hidden, width, stored, dtype=torch.float32, bias=False, **options):
@@ -58,6 +90,59 @@ def test_half_precision_matches_the_reference(dtype, tokens):
     layer, *request = case(tokens, 64, 32, dtype, dtype)
     got, wanted = CpuExperts(layer)(*request).float(), reference_experts(layer, *request).float()
     assert (got - wanted).norm() < 0.02 * wanted.norm()
+
+
+@given(
+    st.sampled_from([1, 2, 7, 16, 37, 90]),
+    st.sampled_from([(32, 32), (288, 96)]),
+    st.sampled_from(sorted(ACTIVATIONS)),
+    st.booleans(),
+    st.booleans(),
+)
+@settings(max_examples=20)
+def test_every_format_matches_the_reference(kernel, tokens, sizes, activation, bias, on_input):
+    layer, hidden, ids, weights = case(
+        tokens, *sizes, torch.bfloat16, torch.bfloat16, bias,
+        activation=activation, weight_on_input=on_input,
+    )  # fmt: skip
+    hidden *= 4  # Far enough to be clamped.
+    compiled = CompiledLayer(layer, kernel)
+    wanted = reference_experts(layer, hidden.float(), ids, weights)
+    assert compiled.formats == kernel.formats - {Format.FLOATS}
+    for format in compiled.formats:
+        error = (compiled(hidden, ids, weights, format) - wanted).norm(dim=1)
+        assert (error <= 0.015 * wanted.norm(dim=1)).all(), format
+    exact = compiled(hidden.float(), ids, weights, Format.WIDENED)
+    torch.testing.assert_close(exact, wanted, atol=2e-4, rtol=1e-5)
+    assert torch.equal(compiled(hidden, ids, weights, Format.WIDENED), exact.bfloat16())
+
+
+def test_a_row_of_nan_reaches_no_other(kernel):
+    layer, hidden, ids, weights = case(20, 64, 32, torch.bfloat16, torch.bfloat16)
+    compiled, spoilt = CompiledLayer(layer, kernel), hidden.clone()
+    spoilt[0] = torch.nan
+    for format in compiled.formats:
+        out = compiled(spoilt, ids, weights, format)
+        assert out[0].isnan().all()
+        assert torch.equal(out[1:], compiled(hidden, ids, weights, format)[1:])
+
+
+def test_float32_is_never_rounded_to_use_faster_instructions(kernel):
+    compiled = CompiledLayer(case(1, 64, 32, torch.bfloat16, torch.bfloat16)[0], kernel)
+    chosen = {compiled.format_for(torch.float32, torch.empty(n, 3)) for n in (1, 50, 5000)}
+    assert chosen == {Format.WIDENED, None}
+
+
+def test_strided_rows_and_wide_ids_give_the_same():
+    layer, hidden, ids, weights = case(6, 64, 32, torch.float32)
+    strided = [tensor.T.contiguous().T for tensor in (hidden, ids.long(), weights)]
+    assert torch.equal(CpuExperts(layer)(*strided), CpuExperts(layer)(hidden, ids, weights))
+
+
+def test_rows_of_the_wrong_size_are_refused():
+    layer, hidden, ids, weights = case(6, 64, 32, torch.float32)
+    with pytest.raises(ValueError, match="hidden size of 64"):
+        CpuExperts(layer)(hidden[:, :32], ids, weights)
 
 
 def test_weights_are_narrowed_only_when_nothing_is_lost():

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from afdserve.experts.cpu_layer import CompiledLayer
 from afdserve.experts.cpu_matmul import grouped_matmul, narrowed
 from afdserve.experts.reference import ACTIVATIONS, ExpertWeights
 
@@ -15,8 +16,16 @@ class CpuExperts:
 
     def __init__(self, layer: ExpertWeights) -> None:
         self._layer = dataclasses.replace(layer, up=narrowed(layer.up), down=narrowed(layer.down))
+        self._compiled = CompiledLayer.of(self._layer)
 
     def __call__(
+        self, hidden: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor
+    ) -> torch.Tensor:
+        if self._compiled and (format := self._compiled.format_for(hidden.dtype, ids)) is not None:
+            return self._compiled(hidden, ids, weights, format)
+        return self._in_steps(hidden, ids, weights)
+
+    def _in_steps(
         self, hidden: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor
     ) -> torch.Tensor:
         layer = self._layer

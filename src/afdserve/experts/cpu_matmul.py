@@ -1,6 +1,7 @@
 """Matrix products on the CPU: our C kernel for a few rows a matrix, torch for many."""
 
 import ctypes
+import enum
 import functools
 import hashlib
 import os
@@ -8,17 +9,26 @@ import platform
 import subprocess
 import tempfile
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 
 from afdserve.logs import log
 
-SOURCE = Path(__file__).with_name("grouped_matmul.c")
+SOURCE = Path(__file__).with_name("layer.c")
+"""It includes the other C files beside it."""
 FLAGS = ("-O3", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC")
 FEW_ROWS = 72
 """Up to this many rows for each matrix, reading the weights costs more than the arithmetic."""
+
+
+class Format(enum.IntEnum):
+    """How the kernel multiplies; grouped_matmul.c describes each."""
+
+    FLOATS = 0
+    WIDENED = 1
+    PAIRS = 2
+    PANELS = 3
 
 
 @functools.cache
@@ -34,30 +44,50 @@ def has_fast_bfloat16() -> bool:
 
 
 def _build() -> Path:
-    key = repr((SOURCE.read_text(), FLAGS, platform.machine(), sorted(_cpu_features())))
+    command = [*os.environ.get("CC", "cc").split(), *FLAGS]
+    sources = [path.read_text() for path in sorted(SOURCE.parent.glob("*.c"))]
+    key = repr((sources, command, platform.machine(), sorted(_cpu_features())))
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "afdserve"
-    library = folder / f"grouped_matmul-{hashlib.sha256(key.encode()).hexdigest()[:16]}.so"
+    library = folder / f"experts-{hashlib.sha256(key.encode()).hexdigest()[:16]}.so"
     if not library.exists():
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
             built = Path(scratch) / library.name
-            command = [*os.environ.get("CC", "cc").split(), *FLAGS, str(SOURCE), "-o", str(built)]
+            command += [str(SOURCE), "-lm", "-o", str(built)]
             subprocess.run(command, check=True, capture_output=True, timeout=120)
             built.replace(library)
     return library
 
 
+class Kernel:
+    def __init__(self, path: Path) -> None:
+        library, pointer, number = ctypes.CDLL(str(path)), ctypes.c_void_p, ctypes.c_int64
+        self.grouped_matmul = ctypes.CFUNCTYPE(None, *[pointer] * 5, *[number] * 5)(
+            ("grouped_matmul", library)
+        )
+        self.expert_layer = ctypes.CFUNCTYPE(None, *[pointer] * 6, *[number] * 5)(
+            ("expert_layer", library)
+        )
+        self.formats = {each for each in Format if library.can_multiply(number(each))}
+
+
 @functools.cache
-def kernel() -> Any:
+def kernel() -> Kernel | None:
     """The compiled kernel, built for this CPU on first use; None if it cannot be."""
     try:
-        function = ctypes.CDLL(str(_build())).grouped_matmul
+        return Kernel(_build())
     except (OSError, subprocess.SubprocessError) as error:
         log.warning("The CPU kernel was not built (%s), so decoding is slower. Install gcc.", error)
         return None
-    function.argtypes = [ctypes.c_void_p] * 5 + [ctypes.c_int64] * 5
-    function.restype = None
-    return function
+
+
+def float_format(weight: torch.Tensor) -> Format:
+    return Format.WIDENED if weight.dtype == torch.bfloat16 else Format.FLOATS
+
+
+def few_rows(dtype: torch.dtype) -> int:
+    """Up to how many rows for each matrix the kernel's float32 arithmetic is faster than torch."""
+    return 4 if dtype == torch.bfloat16 and has_fast_bfloat16() else FEW_ROWS
 
 
 def suits_kernel(weight: torch.Tensor) -> bool:
@@ -83,14 +113,12 @@ def grouped_matmul(
     `weight` is [experts, n, k], and the arrays are int64. The result has `x`'s dtype.
     """
     groups, (n, k) = len(experts), weight.shape[1:]
-    few = 4 if x.dtype == torch.bfloat16 and has_fast_bfloat16() else FEW_ROWS
-    if len(x) <= few * groups and suits_kernel(weight):
+    if len(x) <= few_rows(x.dtype) * groups and suits_kernel(weight) and (built := kernel()):
         wide = x.float().contiguous()
         y = wide.new_empty(len(x), n)
-        kernel()(
+        built.grouped_matmul(
             wide.data_ptr(), weight.data_ptr(), y.data_ptr(), experts.ctypes.data,
-            starts.ctypes.data, groups, n, k, weight.dtype == torch.bfloat16,
-            torch.get_num_threads(),
+            starts.ctypes.data, groups, n, k, float_format(weight), torch.get_num_threads(),
         )  # fmt: skip
         return y.to(x.dtype)
     y = x.new_empty(len(x), n)

@@ -1,108 +1,97 @@
-/* y = x @ w[group].T in float32, for rows sorted by group and few rows in each.
- *
- * Decoding reads every weight once for a handful of rows, so memory sets the pace. Weights may
- * therefore be bfloat16, widened in registers, which halves the bytes and changes no value.
- */
+/* y = x @ w[group].T with float32 sums, for rows sorted by group, shared among a team of threads. */
+#include <omp.h>
 #include <stdint.h>
-
-#if defined(__AVX512F__)
-#define LANES 16
-#define TILE_M 4
-#elif defined(__AVX2__)
-#define LANES 8
-#define TILE_M 2
-#else
-#define LANES 4
-#define TILE_M 4
-#endif
-#define TILE_N 4
-#define BLOCK_N 32
-#define INLINE static inline __attribute__((always_inline))
-
 #if defined(__AVX2__)
 #include <immintrin.h>
 #endif
 
-typedef float floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
-typedef uint32_t words __attribute__((vector_size(4 * LANES)));
-typedef uint16_t halves __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
+#define INLINE static inline __attribute__((always_inline))
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
+#define BLOCK_N 32
+#define PANEL 16
 
-INLINE floats load(const char *at, const int bf16) {
-    if (!bf16) return *(const floats *)at;
-#if defined(__AVX512F__)
-    return (floats)((words)_mm512_cvtepu16_epi32(_mm256_loadu_si256((const void *)at)) << 16);
-#elif defined(__AVX2__)
-    return (floats)((words)_mm256_cvtepu16_epi32(_mm_loadu_si128((const void *)at)) << 16);
-#else
-    return (floats)(__builtin_convertvector(*(const halves *)at, words) << 16);
+/* How x and w are stored, which decides the instructions. The same as `Format` in cpu_matmul.py. */
+typedef enum {
+    FLOATS,  /* both float32 */
+    WIDENED, /* float32 x, bfloat16 w */
+    PAIRS,   /* both bfloat16, for AVX-512 bf16 */
+    PANELS,  /* both bfloat16, for AMX; each PANEL rows of x are stored as [k / 2, PANEL, 2] */
+} Format;
+
+INLINE int64_t input_size(Format format) { return format >= PAIRS ? 2 : 4; }
+INLINE int64_t weight_size(Format format) { return format == FLOATS ? 4 : 2; }
+
+/* Rows `start` to `stop` of x and y, and the `columns` columns that w and y point at. */
+typedef struct {
+    const char *x, *w;
+    float *y;
+    int64_t n, k, start, stop, columns;
+} Block;
+
+#include "vectors.c"
+#if defined(__AMX_BF16__)
+#include "amx.c"
+#endif
+
+/* x is [rows, k], w [experts, n, k] and y [rows, n]. Group g is rows starts[g] to starts[g + 1],
+ * and uses w[experts[g]]. n is a multiple of 4 and k of 16, or with bfloat16 x both of 32. */
+typedef struct {
+    const char *x, *w;
+    float *y;
+    const int64_t *experts, *starts;
+    int64_t groups, n, k;
+    Format format;
+    _Alignas(64) int64_t claimed; /* blocks of BLOCK_N columns; starts at 0 */
+} Product;
+
+static void multiply_block(const Block block, Format format) {
+    if (format == FLOATS) vector_block(block, FLOATS);
+    if (format == WIDENED) vector_block(block, WIDENED);
+#if defined(__AVX512BF16__)
+    if (format == PAIRS) vector_block(block, PAIRS);
+#endif
+#if defined(__AMX_BF16__)
+    if (format == PANELS) amx_block(block);
 #endif
 }
 
-INLINE float total(floats v) {
-#if defined(__AVX512F__)
-    return _mm512_reduce_add_ps((__m512)v);
-#else
-    float sum = 0;
-    for (int lane = 0; lane < LANES; lane++) sum += v[lane];
-    return sum;
-#endif
-}
-
-/* `rows` and `bf16` are constants at every call, so the sums stay in registers. */
-INLINE void tile(const float *x, const char *w, float *y, int64_t n, int64_t k, const int rows,
-                 const int bf16) {
-    const int64_t size = bf16 ? 2 : 4, stride = k * size;
-    floats sums[TILE_M][TILE_N] = {0};
-    for (int64_t at = 0; at < k; at += LANES) {
-        floats weights[TILE_N];
-#pragma GCC unroll 4
-        for (int j = 0; j < TILE_N; j++) {
-            __builtin_prefetch(w + (j + TILE_N) * stride + at * size, 0, 2);
-            weights[j] = load(w + j * stride + at * size, bf16);
-        }
-#pragma GCC unroll 4
-        for (int i = 0; i < rows; i++) {
-            floats input = *(const floats *)(x + i * k + at);
-#pragma GCC unroll 4
-            for (int j = 0; j < TILE_N; j++) sums[i][j] += input * weights[j];
+/* Every thread of the team calls this. Each claims long runs of blocks at first, which memory
+ * serves best, and short ones at the end, so that all finish together. */
+static void multiply(Product *p) {
+    const int64_t blocks = (p->n + BLOCK_N - 1) / BLOCK_N, all = p->groups * blocks;
+    for (;;) {
+        const int64_t left = all - __atomic_load_n(&p->claimed, __ATOMIC_RELAXED);
+        const int64_t run = MAX(left / (3 * omp_get_num_threads()), 1);
+        int64_t at = __atomic_fetch_add(&p->claimed, run, __ATOMIC_RELAXED);
+        if (at >= all) break;
+        for (const int64_t end = MIN(at + run, all); at < end;) {
+            const int64_t g = at / blocks, j = at % blocks * BLOCK_N;
+            const int64_t count = MIN(end, (g + 1) * blocks) - at;
+            const char *w = p->w + (p->experts[g] * p->n + j) * p->k * weight_size(p->format);
+            const Block block = {p->x, w, p->y + j, p->n, p->k, p->starts[g], p->starts[g + 1],
+                                 MIN(count * BLOCK_N, p->n - j)};
+            multiply_block(block, p->format);
+            at += count;
         }
     }
-#pragma GCC unroll 4
-    for (int i = 0; i < rows; i++)
-#pragma GCC unroll 4
-        for (int j = 0; j < TILE_N; j++) y[i * n + j] = total(sums[i][j]);
+#pragma omp barrier
 }
 
-INLINE void block(const float *x, const char *w, float *y, int64_t m, int64_t n, int64_t k,
-                  int64_t columns, const int bf16) {
-    for (int64_t j = 0; j < columns; j += TILE_N) {
-        const char *from = w + j * k * (bf16 ? 2 : 4);
-        int64_t i = 0;
-        for (; i + TILE_M <= m; i += TILE_M) tile(x + i * k, from, y + i * n + j, n, k, TILE_M, bf16);
-#if TILE_M > 2
-        if (m - i == 3) tile(x + i * k, from, y + i * n + j, n, k, 3, bf16);
-        if (m - i == 2) tile(x + i * k, from, y + i * n + j, n, k, 2, bf16);
-#endif
-        if (m - i == 1) tile(x + i * k, from, y + i * n + j, n, k, 1, bf16);
-    }
-}
-
-/* x is [rows, k], w [experts, n, k] and y [rows, n]; n is a multiple of 4 and k of 16.
- * Group g is rows starts[g] to starts[g + 1], and uses w[experts[g]]. */
-void grouped_matmul(const float *x, const char *w, float *y, const int64_t *experts,
-                    const int64_t *starts, int64_t groups, int64_t n, int64_t k, int64_t bf16,
+void grouped_matmul(const char *x, const char *w, float *y, const int64_t *experts,
+                    const int64_t *starts, int64_t groups, int64_t n, int64_t k, int64_t format,
                     int64_t threads) {
-    const int64_t blocks = (n + BLOCK_N - 1) / BLOCK_N;
-#pragma omp parallel for schedule(dynamic, 4) num_threads(threads)
-    for (int64_t task = 0; task < groups * blocks; task++) {
-        const int64_t g = task / blocks, j = task % blocks * BLOCK_N;
-        const int64_t m = starts[g + 1] - starts[g], columns = n - j < BLOCK_N ? n - j : BLOCK_N;
-        const float *from = x + starts[g] * k;
-        float *to = y + starts[g] * n + j;
-        const int64_t at = (experts[g] * n + j) * k;
-        if (bf16)
-            block(from, w + 2 * at, to, m, n, k, columns, 1);
-        else
-            block(from, w + 4 * at, to, m, n, k, columns, 0);
-    }
+    Product product = {x, w, y, experts, starts, groups, n, k, format};
+#pragma omp parallel num_threads(threads)
+    multiply(&product);
+}
+
+int can_multiply(int64_t format) {
+#if defined(__AVX512BF16__)
+    if (format == PAIRS) return 1;
+#endif
+#if defined(__AMX_BF16__)
+    if (format == PANELS) return amx_allowed();
+#endif
+    return format <= WIDENED;
 }

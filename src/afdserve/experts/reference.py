@@ -65,7 +65,7 @@ def reference_experts(
     layer's experts adds nothing.
     """
     out = torch.zeros_like(hidden, dtype=torch.float32)
-    for expert in range(len(layer.up)):
+    for expert in ids[(ids >= 0) & (ids < len(layer.up))].unique().tolist():
         tokens, choices = torch.where(ids == expert)
         x, weight = hidden[tokens].float(), weights[tokens, choices, None]
         y = (x * weight if layer.weight_on_input else x) @ layer.up[expert].float().T

@@ -1,0 +1,96 @@
+"""A layer of routed experts as one call of the C kernel, with no torch operator in between."""
+
+import ctypes
+import threading
+
+import torch
+
+from afdserve.experts import cpu_matmul
+from afdserve.experts.cpu_matmul import FEW_ROWS, Format, Kernel
+from afdserve.experts.reference import ExpertWeights
+
+ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "swigluoai")
+"""In the order of layer.c."""
+PANEL = 16
+AMX_ROWS = 2
+"""From this many rows for each expert, AMX is faster than the vector units."""
+
+
+class _Layer(ctypes.Structure):
+    _fields_ = [
+        *[(name, ctypes.c_void_p) for name in ("up", "down", "up_bias", "down_bias")],
+        *[(name, ctypes.c_int64) for name in ("experts", "hidden", "width", "activation")],
+        ("weight_on_input", ctypes.c_int64),
+    ]
+
+
+class _Scratch(threading.local):
+    """Kept between calls and shared by all layers, because fresh pages are slow to touch."""
+
+    size = address = 0
+
+    def reserve(self, size: int) -> int:
+        if size > self.size:
+            self._floats = torch.empty(size, dtype=torch.float32, device="cpu")
+            self.size, self.address = size, self._floats.data_ptr()
+        return self.address
+
+
+_scratch = _Scratch()
+
+
+class CompiledLayer:
+    @classmethod
+    def of(cls, layer: ExpertWeights) -> "CompiledLayer | None":
+        """None if there is no kernel, or it does not take such a layer."""
+        suits = all(map(cpu_matmul.suits_kernel, (layer.up, layer.down)))
+        alike = layer.up.dtype == layer.down.dtype and layer.activation in ACTIVATIONS
+        return cls(layer, kernel) if suits and alike and (kernel := cpu_matmul.kernel()) else None
+
+    def __init__(self, layer: ExpertWeights, kernel: Kernel) -> None:
+        biases = [
+            b if b is None else b.float().contiguous() for b in (layer.up_bias, layer.down_bias)
+        ]
+        self._tensors = [layer.up, layer.down, *biases]
+        self._experts, self._hidden, width = layer.down.shape
+        self._layer = _Layer(
+            *[None if tensor is None else tensor.data_ptr() for tensor in self._tensors],
+            *layer.down.shape, ACTIVATIONS.index(layer.activation), layer.weight_on_input,
+        )  # fmt: skip
+        self._function = kernel.expert_layer
+        self._floats_a_pick = 2 * max(self._hidden, 2 * width) + 2
+        self._exact = cpu_matmul.float_format(layer.up)
+        self.formats = {self._exact}
+        if self._exact == Format.WIDENED and self._hidden % 32 == width % 32 == 0:
+            self.formats |= kernel.formats & {Format.PAIRS, Format.PANELS}
+
+    def format_for(self, dtype: torch.dtype, ids: torch.Tensor) -> Format | None:
+        """The fastest that keeps `dtype`'s precision; None if torch is faster or must be used."""
+        rows = ids.numel() / self._experts
+        if dtype == torch.bfloat16:
+            if Format.PANELS in self.formats and rows >= AMX_ROWS:
+                return Format.PANELS
+            if Format.PAIRS in self.formats and rows <= FEW_ROWS:
+                return Format.PAIRS
+        elif dtype != torch.float32:
+            return None
+        return self._exact if rows <= cpu_matmul.few_rows(dtype) else None
+
+    def __call__(
+        self, hidden: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, format: Format
+    ) -> torch.Tensor:
+        """`hidden` is float32 or bfloat16, and `format` one of `formats`."""
+        tokens, top_k = ids.shape
+        if hidden.shape != (tokens, self._hidden) or weights.shape != ids.shape:
+            raise ValueError(
+                f"Hidden states {tuple(hidden.shape)}, ids {tuple(ids.shape)} and weights "
+                f"{tuple(weights.shape)} do not fit each other and a hidden size of {self._hidden}."
+            )
+        hidden, ids = hidden.contiguous(), ids.int().contiguous()
+        weights, out = weights.float().contiguous(), torch.empty_like(hidden)
+        self._function(
+            ctypes.addressof(self._layer), hidden.data_ptr(), ids.data_ptr(), weights.data_ptr(),
+            out.data_ptr(), _scratch.reserve((tokens * top_k + PANEL) * self._floats_a_pick),
+            tokens, top_k, hidden.dtype == torch.bfloat16, format, torch.get_num_threads(),
+        )  # fmt: skip
+        return out

@@ -1,0 +1,149 @@
+/* A whole layer of routed experts in one call; `reference_experts` says what it computes.
+ *
+ * A pick is one of a token's top_k choices. The picks of experts held here become rows, sorted by
+ * expert.
+ */
+#include <math.h>
+#include <string.h>
+
+#include "grouped_matmul.c"
+
+#define SUMMED_COLUMNS 256
+
+typedef enum { SILU, GELU, GELU_TANH, SWIGLU_OAI } Activation;
+
+/* The same as `_Layer` in cpu_layer.py. Biases are float32, or null. */
+typedef struct {
+    const char *up, *down;
+    const float *up_bias, *down_bias;
+    int64_t experts, hidden, width, activation, weight_on_input;
+} Layer;
+
+INLINE float widen(uint16_t half) {
+    return (union { uint32_t bits; float value; }){.bits = (uint32_t)half << 16}.value;
+}
+
+/* To the nearest bfloat16, and ties to even. */
+INLINE uint16_t narrow(float value) {
+    const uint32_t bits = (union { float value; uint32_t bits; }){.value = value}.bits;
+    return value != value ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+}
+
+static void store_row(char *x, int64_t row, const float *values, int64_t k, Format format) {
+    if (format == PANELS) {
+        uint32_t *pairs = (uint32_t *)x + row / PANEL * PANEL * k / 2 + row % PANEL;
+        for (int64_t i = 0; i < k / 2; i++)
+            pairs[i * PANEL] = narrow(values[2 * i]) | (uint32_t)narrow(values[2 * i + 1]) << 16;
+    } else if (format == PAIRS) {
+        for (int64_t i = 0; i < k; i++) ((uint16_t *)x)[row * k + i] = narrow(values[i]);
+    } else {
+        memcpy(x + row * k * 4, values, k * 4);
+    }
+}
+
+/* From 2 * width values to the first `width`, in place. */
+static void activate(float *y, int64_t width, Activation activation) {
+    for (int64_t i = 0; i < width; i++) {
+        float gate = y[i], up = y[width + i];
+        switch (activation) {
+        case SILU:
+            y[i] = gate / (1 + expf(-gate)) * up;
+            break;
+        case GELU:
+            y[i] = gate / 2 * (1 + erff(gate * 0.70710678f)) * up;
+            break;
+        case GELU_TANH:
+            y[i] = gate / 2 * (1 + tanhf(0.79788456f * gate * (1 + 0.044715f * gate * gate))) * up;
+            break;
+        case SWIGLU_OAI:
+            gate = MIN(7, y[2 * i]), up = MAX(-7, MIN(7, y[2 * i + 1]));
+            y[i] = gate / (1 + expf(-1.702f * gate)) * (up + 1);
+        }
+    }
+}
+
+static void add_bias(float *y, const float *biases, int64_t at, int64_t count) {
+    for (int64_t i = 0; biases && i < count; i++) y[i] += biases[at + i];
+}
+
+/* Fills `experts` and `starts` as a Product wants them, and returns the number of groups. The row
+ * of a pick whose expert is elsewhere is -1. */
+static int64_t sort_picks(const int32_t *ids, int64_t picks, int64_t held, int64_t *experts,
+                          int64_t *starts, int32_t *row_of_pick, int32_t *pick_of_row) {
+    int64_t next[held], groups = 0;
+    memset(next, 0, sizeof next);
+    for (int64_t pick = 0; pick < picks; pick++)
+        if (ids[pick] >= 0 && ids[pick] < held) next[ids[pick]]++;
+    starts[0] = 0;
+    for (int64_t expert = 0; expert < held; expert++) {
+        if (!next[expert]) continue;
+        experts[groups] = expert;
+        starts[groups + 1] = starts[groups] + next[expert];
+        next[expert] = starts[groups++];
+    }
+    for (int64_t pick = 0; pick < picks; pick++) {
+        row_of_pick[pick] = ids[pick] >= 0 && ids[pick] < held ? next[ids[pick]]++ : -1;
+        if (row_of_pick[pick] >= 0) pick_of_row[row_of_pick[pick]] = pick;
+    }
+    return groups;
+}
+
+/* `hidden` and `out` are bfloat16 if `halved`, else float32. Nobody may change `ids` meanwhile.
+ * `scratch` is aligned, and has 4 * (2 * max(hidden, 2 * width) + 2) bytes for each pick, with
+ * the picks rounded up to whole panels. */
+void expert_layer(const Layer *layer, const void *hidden, const int32_t *ids, const float *weights,
+                  void *out, float *scratch, int64_t tokens, int64_t top_k, int64_t halved,
+                  int64_t format, int64_t threads) {
+    const int64_t h = layer->hidden, width = layer->width, picks = tokens * top_k;
+    const int64_t room = (picks + PANEL - 1) / PANEL * PANEL * MAX(h, 2 * width);
+    char *x = (char *)scratch;
+    float *y = scratch + room;
+    int32_t *row_of_pick = (int32_t *)(y + room), *pick_of_row = row_of_pick + picks;
+    int64_t experts[layer->experts], starts[layer->experts + 1];
+    const int64_t groups =
+        sort_picks(ids, picks, layer->experts, experts, starts, row_of_pick, pick_of_row);
+    const int64_t rows = starts[groups];
+    const int64_t together = format == PANELS ? PANEL : 1; /* A panel's rows share cache lines. */
+    Product up = {x, layer->up, y, experts, starts, groups, 2 * width, h, format};
+    Product down = {x, layer->down, y, experts, starts, groups, h, width, format};
+
+#pragma omp parallel num_threads(threads)
+    {
+#pragma omp for schedule(static, together)
+        for (int64_t row = 0; row < rows; row++) {
+            const int64_t pick = pick_of_row[row], at = pick / top_k * h;
+            const float scale = layer->weight_on_input ? weights[pick] : 1;
+            float values[h];
+            for (int64_t i = 0; i < h; i++)
+                values[i] = scale * (halved ? widen(((const uint16_t *)hidden)[at + i])
+                                            : ((const float *)hidden)[at + i]);
+            store_row(x, row, values, h, format);
+        }
+        multiply(&up);
+#pragma omp for schedule(static, together)
+        for (int64_t row = 0; row < rows; row++) {
+            float *values = y + row * 2 * width;
+            add_bias(values, layer->up_bias, ids[pick_of_row[row]] * 2 * width, 2 * width);
+            activate(values, width, layer->activation);
+            store_row(x, row, values, width, format);
+        }
+        multiply(&down);
+#pragma omp for collapse(2) nowait
+        for (int64_t token = 0; token < tokens; token++)
+            for (int64_t j = 0; j < h; j += SUMMED_COLUMNS) {
+                const int64_t columns = MIN(SUMMED_COLUMNS, h - j), at = token * h + j;
+                float sums[SUMMED_COLUMNS] = {0};
+                for (int64_t pick = token * top_k; pick < (token + 1) * top_k; pick++) {
+                    if (row_of_pick[pick] < 0) continue;
+                    const float scale = layer->weight_on_input ? 1 : weights[pick];
+                    float *values = y + row_of_pick[pick] * h + j;
+                    add_bias(values, layer->down_bias, ids[pick] * h + j, columns);
+                    for (int64_t i = 0; i < columns; i++) sums[i] += scale * values[i];
+                }
+                for (int64_t i = 0; i < columns; i++) {
+                    if (halved) ((uint16_t *)out)[at + i] = narrow(sums[i]);
+                    else ((float *)out)[at + i] = sums[i];
+                }
+            }
+    }
+}
