@@ -81,6 +81,8 @@ class Welcome(Message):
     device_id: Name
     """Equal for two processes exactly when they share an accelerator."""
     local_address: Name
+    seat: Index = 0
+    """Differs between the attention ranks that this FFN rank serves, whatever their servers."""
 
 
 class Refusal(Message):
