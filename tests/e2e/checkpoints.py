@@ -83,11 +83,11 @@ ARCHITECTURES = {
 UNUSED_VISION_TOWER = {"depth": 1, "hidden_size": 64, "intermediate_size": 64, "num_heads": 2}
 
 
-def model_config(name, wide=False):
+def model_config(name, wide=False, **changes):
     from transformers import AutoConfig
 
     model_type, mini, widths = ARCHITECTURES[name]
-    fields = {**COMMON, **SMALL, **mini, **(widths if wide else {})}
+    fields = {**COMMON, **SMALL, **mini, **(widths if wide else {}), **changes}
     if model_type == "qwen3_5_moe":
         vision = {**UNUSED_VISION_TOWER, "out_hidden_size": fields["hidden_size"]}
         return AutoConfig.for_model(
@@ -163,9 +163,12 @@ def _write_tokenizer(folder):
 
 def make_checkpoint(name, folder, *, wide=False, swap_expert=False, device="cpu"):
     """Write a bfloat16 checkpoint and its tokenizer to `folder`, and return that."""
+    return write_checkpoint(model_config(name, wide), folder, swap_expert, device)
+
+
+def write_checkpoint(config, folder, swap_expert=False, device="cpu"):
     import torch
 
-    config = model_config(name, wide)
     torch.manual_seed(0)
     with torch.device(device):
         model = model_class(config).from_config(config, dtype=torch.bfloat16)
