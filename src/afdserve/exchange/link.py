@@ -159,10 +159,10 @@ class Link:
             )
         else:
             if self.transport == "network":
-                interface = exchange.config.connector_extra_config.network_interface
+                settings = exchange.config.connector_extra_config
                 job = Job(
                     exchange.identity, welcome.shard, welcome.shards, str(exchange.device),
-                    interface,
+                    settings.network_interface, settings.network_fp8,
                 )  # fmt: skip
                 self.channel = exchange.relay.adopt(self.channel, job)
             self.channel.send(*local.offer(exchange.mailboxes, self.slot, rings=exchange.rings))
