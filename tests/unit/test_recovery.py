@@ -10,6 +10,8 @@ import psutil
 import pytest
 
 from afdserve.errors import ExchangeError
+from afdserve.exchange import lane
+from afdserve.exchange.doorbell import Pacer
 from afdserve.exchange.local import LocalInbox
 from tests import toy
 from tests.toy import Deployment, assert_answers, eventually
@@ -90,6 +92,34 @@ def test_replicas_share_the_load_and_can_be_replaced_one_at_a_time():
             replicas[leaving] = d.ffn(leaving)
 
 
+def test_separate_servers_share_the_replicas_though_each_is_rank_0():
+    with Deployment(ffn_replicas=2) as d:
+        replicas = d.ffn(0), d.ffn(1)
+
+        def join():
+            exchange = d.attention(0)
+            eventually(lambda: serving(exchange) == [0, 1])
+            assert_answers(exchange, 4)
+            return exchange
+
+        def requests():
+            return [replica.report()[0]["requests"] for replica in replicas]
+
+        _, leaving = join(), join()
+        eventually(lambda: requests() == [1, 1])
+        leaving.close()
+        eventually(lambda: [replica.report()[0]["lanes"] for replica in replicas] == [1, 1])
+        join()
+        eventually(lambda: requests() == [1, 2])
+
+
+def test_a_stopped_rank_answers_the_batch_that_it_began():
+    with Deployment(recovery_timeout_s=1) as d:
+        ffn = d.ffn(before=lambda: ffn.stop() or time.sleep(0.3))
+        assert_answers(d.attention(), 3)
+        eventually(lambda: d.status().unserved_shards)
+
+
 def test_a_rank_that_returns_with_other_weights_is_refused_and_the_request_fails_by_shard():
     with Deployment(num_ffn_ranks=2, recovery_timeout_s=1) as d:
         d.ffn(0)
@@ -126,14 +156,24 @@ def test_an_outage_with_no_request_waiting_costs_nothing():
         assert_answers(exchange, 2)
 
 
-def test_on_collective_a_lost_peer_is_a_clear_failure():
-    with Deployment(connector="collective") as d:
+@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=lambda fault: fault.name)
+def test_on_collective_a_lost_peer_is_a_clear_failure(fault):
+    with Deployment(connector="collective", connector_extra_config=QUICK) as d:
         ffn, exchange = d.ffn_process(), d.attention()
         assert_answers(exchange, 2)
-        ffn.process.kill()
+        ffn.process.send_signal(fault)
         with pytest.raises(ExchangeError, match=r"Lost FFN rank 0 .* cannot recover"):
             for _ in range(1000):
                 assert_answers(exchange, 2)
+
+
+def test_on_collective_the_ffn_rank_outlives_an_attention_rank():
+    with Deployment(connector="collective") as d:
+        ffn, leaving, staying = d.ffn(), d.attention(0), d.attention(1)
+        assert_answers(leaving, 2)
+        leaving.close()
+        eventually(lambda: ffn.report()[0]["lanes"] == 1)
+        assert_answers(staying, 2)
 
 
 def test_a_killed_relay_is_replaced():
@@ -159,3 +199,15 @@ def test_an_idle_rank_sleeps_stays_ready_and_exits_on_sigterm(connector):
         assert exchange.counters.failovers == 0
         ffn.process.terminate()
         assert ffn.process.wait(10) == 0
+
+
+def test_a_request_wakes_both_sides_without_waiting_for_a_poll(monkeypatch):
+    monkeypatch.setattr(Pacer, "SLEEP_S", 3600)
+    monkeypatch.setattr(lane, "CHECK_INTERVAL_S", 3600)
+    with ThreadPoolExecutor() as pool, Deployment() as d:
+        d.ffn()
+        exchange = d.attention()
+        d.callback(exchange.mailboxes[0][1].ring)
+        d.callback(exchange.close)
+        time.sleep(2 * Pacer.SPIN_S)
+        pool.submit(assert_answers, exchange, 2).result(30)

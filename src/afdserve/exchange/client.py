@@ -305,9 +305,10 @@ class Exchange:
         with self._lock:
             serving = [(x.slot, x.welcome, x.doorbell) for x in self.links if x.attached]
             for shard in range(self._shards or 0):
-                slots = [slot for slot, welcome, _ in serving if welcome and welcome.shard == shard]
-                for lane, (box, _) in enumerate(self.mailboxes):
-                    turn = self.caller.rank + lane
-                    box.route[shard] = slots[turn % len(slots)] if slots else NO_SLOT
+                seats = {slot: w.seat for slot, w, _ in serving if w and w.shard == shard}
+                slots = list(seats) or [NO_SLOT]
+                # Each replica numbers its callers in its own order, so all go by the first's.
+                for turn, (box, _) in enumerate(self.mailboxes, seats.get(slots[0], 0)):
+                    box.route[shard] = slots[turn % len(slots)]
             self._doorbells = [doorbell for _, _, doorbell in serving if doorbell]
         self.ring()

@@ -8,6 +8,7 @@ import socket
 import threading
 from typing import Any
 
+import msgspec
 import torch
 
 from afdserve.config import AfdConfig
@@ -28,6 +29,7 @@ from afdserve.ffn.executor import MAX_BATCH_TOKENS, Executor
 from afdserve.ffn.listener import Listener
 from afdserve.ffn.loop import Loop, WorkCounters
 from afdserve.ffn.scheduler import Scheduler, WaitCounters
+from afdserve.ffn.seats import Seats
 from afdserve.ffn.session import Session
 from afdserve.logs import log
 from afdserve.placement import shard_of_rank
@@ -55,6 +57,7 @@ class FfnRank:
         self._serving: tuple[Loop, Attachments] | None = None
         self._device_type = self._device_id = ""
         self._sessions: set[Session] = set()
+        self._seats = Seats()
         self._last_complaint = ""
         self._stopped = threading.Event()
         self.listener = Listener(config.endpoint(rank), self._converse)
@@ -123,19 +126,21 @@ class FfnRank:
             self.listener.trust(channel)
             if hello.identity is not None and self.identity is not None:
                 check_identity(hello.identity, self.identity)
-            ready = self.ready
-            channel.send(
-                Welcome(
-                    proof, ready, self.rank, self.shard, self.shards, self.mode,
-                    self._device_type, self._device_id, self.listener.local_address,
-                )
+            welcome = Welcome(
+                proof, self.ready, self.rank, self.shard, self.shards, self.mode,
+                self._device_type, self._device_id, self.listener.local_address,
             )  # fmt: skip
             if hello.caller is None or hello.identity is None:
+                channel.send(welcome)
                 channel.send(Report(self.report()))
-            elif ready:
+            elif welcome.ready:
                 assert self.identity is not None
                 check_identity(hello.identity, self.identity)
-                self._attend(channel, hello.caller)
+                with self._seats.seat(hello.caller) as seat:
+                    channel.send(msgspec.structs.replace(welcome, seat=seat))
+                    self._attend(channel, hello.caller)
+            else:
+                channel.send(welcome)
         except AfdError as error:
             self._refuse(channel, error)
         except OSError as error:
