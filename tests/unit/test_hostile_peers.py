@@ -151,6 +151,14 @@ def test_memory_that_could_shrink_is_not_mapped():
             HostRegion(4096, file.fileno())
 
 
+def test_lanes_are_not_shared_with_another_user(monkeypatch):
+    monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
+    with Deployment(connector="local") as d:
+        d.ffn()
+        with pytest.raises(Refused, match="runs as another user"):
+            d.attention()
+
+
 def test_listening_beyond_loopback_needs_a_secret(monkeypatch):
     monkeypatch.setenv("AFD_TOKEN", " ")
     handshake.check_may_listen("localhost")
