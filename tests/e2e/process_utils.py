@@ -3,7 +3,6 @@
 import contextlib
 import fcntl
 import os
-import random
 import re
 import sys
 import threading
@@ -12,19 +11,16 @@ from collections import deque
 from concurrent.futures import Future
 from typing import NamedTuple
 
-from afdserve.config import DEFAULT_HOST, MAX_FFN_RANKS, Endpoint
-from afdserve.errors import AfdError, ConfigError
+from afdserve.errors import AfdError
 from afdserve.launch.deployment import Launch
 from afdserve.launch.supervisor import Supervisor
-from afdserve.ports import check_free, listen
+from afdserve.ports import reserve_ports
 from tests.e2e.launches import shell_line
 from tests.e2e.settings import ROOT
 
 POLL_S = 0.1
 PROGRESS_S = 30.0
 GRACE_S = 30.0
-PORT_BLOCKS = range(10_000, 29_000, MAX_FFN_RANKS + 3)
-"""Below the ports that Linux hands out by itself, and below vLLM's defaults."""
 KILLED_INSIDE = re.compile(r"which did not stop in time|force killing|sending SIGKILL")
 """How a server says that it had to kill a process of its own."""
 
@@ -46,21 +42,8 @@ class Ports(NamedTuple):
 
 @contextlib.contextmanager
 def reserved_ports(ffn_ranks):
-    """Free ports. Listening on the first of their block keeps concurrent runs out of the rest."""
-    for first in random.SystemRandom().sample(PORT_BLOCKS, len(PORT_BLOCKS)):
-        with contextlib.ExitStack() as held:
-            try:
-                held.enter_context(listen(Endpoint(DEFAULT_HOST, first), ""))
-                for port in range(first + 1, first + 3 + ffn_ranks):
-                    check_free(Endpoint(DEFAULT_HOST, port), "")
-            except ConfigError:
-                continue
-            yield Ports(first + 1, first + 2, first + 3)
-            return
-    raise GateFailure(
-        f"No block of ports from {PORT_BLOCKS.start} to {PORT_BLOCKS.stop} is free on "
-        f"{DEFAULT_HOST}. Stop what holds them."
-    )
+    with reserve_ports(2 + ffn_ranks) as first:
+        yield Ports(first, first + 1, first + 2)
 
 
 def tool(name, module, *arguments, env=None):

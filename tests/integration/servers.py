@@ -10,10 +10,10 @@ from afdserve.devices import cpu_environment
 from afdserve.launch.commands import AFD, VLLM, plugin_environment
 from afdserve.launch.serve import answers_health
 from afdserve.launch.supervisor import Supervisor
+from afdserve.ports import reserve_ports
 from afdserve.status import read_status
 from tests.e2e import parity
 from tests.integration.oracle import transformers_traces
-from tests.toy import free_ports
 
 START_TIMEOUT_S = 480
 SMALL = ["--dtype", "float32", "--max-model-len", "1024", "--kv-cache-memory-bytes", "256M"]
@@ -26,7 +26,7 @@ class Servers(contextlib.ExitStack):
     def __init__(self, device="cpu"):
         super().__init__()
         self.device = device
-        self.port = free_ports(10)
+        self.port = self.enter_context(reserve_ports(10))
         self.spare_port, self.afd_port = self.port + 1, self.port + 2
         self.url = f"http://127.0.0.1:{self.port}"
         self.lines = []

@@ -31,7 +31,8 @@ MODEL_ARGUMENTS = (
     "hf_config_path", "config_format", "model_impl", "runner", "convert", "dtype", "quantization",
     "load_format", "download_dir", "ignore_patterns", "model_loader_extra_config",
     "safetensors_load_strategy", "use_tqdm_on_load", "language_model_only", "limit_mm_per_prompt",
-    "moe_backend", "gdn_prefill_backend", "max_model_len",
+    "moe_backend", "gdn_prefill_backend", "max_model_len", "speculative_config", "spec_method",
+    "spec_model", "spec_tokens",
 )  # fmt: skip
 """The flags that decide what the experts are. An FFN rank accepts all others and ignores them."""
 
@@ -43,6 +44,8 @@ def ffn_config(arguments: list[str], shards: int) -> VllmConfig:
     parsed.model = parsed.model_tag or parsed.model
     given = AsyncEngineArgs.from_cli_args(parsed)
     refuse_unsupported(given)
+    for key in ("draft_tensor_parallel_size", "draft-tensor-parallel-size"):
+        (given.speculative_config or {}).pop(key, None)
     args = AsyncEngineArgs(
         **{name: getattr(given, name) for name in MODEL_ARGUMENTS},
         enforce_eager=True,

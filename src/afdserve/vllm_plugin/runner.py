@@ -6,10 +6,11 @@ import numpy as np
 from vllm.compilation.cuda_graph import CUDAGraphWrapper
 from vllm.config import CompilationMode, CUDAGraphMode
 
-from afdserve.vllm_plugin.compat import hook
+from afdserve.vllm_plugin.compat import hook, wrap
 from afdserve.vllm_plugin.micro_batches import SplittingModel
 from afdserve.vllm_plugin.seam import Seam
 from afdserve.vllm_plugin.split_metadata import SplitBuilder, choose_cut, reads_ahead
+from afdserve.vllm_plugin.survey import served_draft
 
 OVERRIDDEN = (
     "_dummy_run",
@@ -42,11 +43,21 @@ class AttentionRunner(Base):
             hook(runner, name)
         runner.__class__ = type(f"Afd{type(runner).__name__}", (cls, type(runner)), {})
         runner.afd_seam, runner.afd_builders = seam, []
+        if served_draft(runner.vllm_config):
+            wrap(runner.drafter, "_determine_batch_execution_and_padding", runner._afd_draft_pass)
         if seam.exchange.config.enable_dbo:
             if isinstance(runner.model, CUDAGraphWrapper):
                 runner.model.runnable = SplittingModel(runner.model.runnable, seam.turns)
             else:
                 runner.model = SplittingModel(runner.model, seam.turns)
+
+    def _afd_draft_pass(self, decide: Any, num_tokens: int, **kwargs: Any) -> Any:
+        """The draft model runs after sampling, unsplit, and pads in its own way."""
+        decision = decide(num_tokens, **kwargs)
+        if not self.afd_seam.rehearsing:
+            self.afd_seam.exchange.lanes[0].set_padding(decision[1], num_tokens)
+            self.afd_seam.exchange.ring()
+        return decision
 
     def get_model(self) -> Any:
         model = super().get_model()
@@ -121,7 +132,9 @@ class AttentionRunner(Base):
         if query_lens.sum() < threshold:
             return None
         # A linear-attention layer's state must pass through a request's tokens in one piece.
-        return choose_cut(query_lens, whole_requests=uniform or self.model_config.is_hybrid)
+        # With speculation, back ends would take a short piece of a prefill for a draft.
+        whole = uniform or self.model_config.is_hybrid or self.speculative_config is not None
+        return choose_cut(query_lens, whole_requests=whole)
 
     def _build_attention_metadata(self, *args: Any, **kwargs: Any) -> Any:
         cut = self.afd_step.cut
@@ -150,7 +163,4 @@ class AttentionRunner(Base):
             exchange.lanes[0].set_padding(0, 0)
         exchange.lanes[split].set_padding(step.padded - skipped, step.tokens - skipped)
         exchange.ring()
-        output = super()._model_forward(*args, **kwargs)
-        if self.speculative_config is not None:
-            exchange.lanes[0].set_padding(0, 0)  # The draft model pads in its own way.
-        return output
+        return super()._model_forward(*args, **kwargs)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
-from vllm.config import VllmConfig
+from vllm.config import ModelConfig, VllmConfig
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.model_loader import get_model_loader
 from vllm.model_executor.model_loader.utils import initialize_model
@@ -19,10 +19,17 @@ from afdserve.exchange.messages import Identity
 from afdserve.placement import shard_experts
 from afdserve.vllm_plugin.plain_experts import PlainMethod
 from afdserve.vllm_plugin.seam import replace_routed_experts
-from afdserve.vllm_plugin.survey import expert_layers, identify, refuse_online_quantization
+from afdserve.vllm_plugin.survey import (
+    expert_layers,
+    has_experts,
+    identify,
+    refuse_online_quantization,
+    served_draft,
+)
 
 UNLOADED = torch.tensor(list(b"\xff\xa5afd?\xff\xff"), dtype=torch.uint8)
 """Marks both ends of each expert's matrices. vLLM's own check misses an absent expert."""
+PROBE_TOKENS = 16
 
 
 class ShardExperts(RoutedExperts):
@@ -34,15 +41,27 @@ class ShardExperts(RoutedExperts):
         self, layer_name: str, params_dtype: torch.dtype, moe_config: Any, *args: Any, **kwargs: Any
     ) -> None:
         self.held = shard_experts(self.shard, self.shards, moe_config.num_experts)
+        self._loading = self.held
         moe_config.num_local_experts = len(self.held)
+        sizes = moe_config.hidden_dim_unpadded, moe_config.intermediate_size_per_partition
         with self.home:
             super().__init__(layer_name, params_dtype, moe_config, *args, **kwargs)
         refuse_online_quantization(self)
-        if self.hidden_size != moe_config.hidden_dim_unpadded or self.quant_method.is_monolithic:
+        padded = (self.hidden_size, self.intermediate_size_per_partition) != sizes
+        if padded or self.quant_method.is_monolithic:
             raise ConfigError(
                 f"{type(self.quant_method).__name__} pads or routes inside its kernel, which an "
                 "FFN rank cannot use. Choose another with --moe-backend."
             )
+        # Static input scales are merged into their maximum, so a shard needs those of all experts.
+        # The methods with `use_global_sf` see to that themselves, or do not merge.
+        self._input_scales = [
+            parameter
+            for name, parameter in self.named_parameters(recurse=False)
+            if name.endswith("input_scale") and not hasattr(self.quant_method, "use_global_sf")
+        ]
+        for scale in self._input_scales:
+            scale.data = scale.new_ones(moe_config.num_experts, *scale.shape[1:])
 
     def _get_quant_method(self, prefix: str, quant_config: Any, moe_config: Any) -> Any:
         if self.home.type == "cuda":
@@ -61,7 +80,7 @@ class ShardExperts(RoutedExperts):
         self.register_buffer("expert_mask", None)
 
     def _map_global_expert_id_to_local_expert_id(self, expert_id: int) -> int:
-        return expert_id - self.held.start if expert_id in self.held else -1
+        return expert_id - self._loading.start if expert_id in self._loading else -1
 
     def weight_loader(
         self,
@@ -69,10 +88,13 @@ class ShardExperts(RoutedExperts):
         loaded_weight: torch.Tensor,
         weight_name: str,
         shard_id: str,
-        expert_id: int,
+        expert_id: int | None,
         return_success: bool = False,
     ) -> bool | None:
-        if loaded_weight.dim() == 3 and len(loaded_weight) == self.global_num_experts:
+        for_all = any(param is scale for scale in self._input_scales)
+        self._loading = range(self.global_num_experts) if for_all else self.held
+        stacked = loaded_weight.dim() == 3 or expert_id is None
+        if stacked and len(loaded_weight) == self.global_num_experts:
             loaded_weight = loaded_weight[self.held.start : self.held.stop]
             expert_id = self.held.start
         loaded: bool | None = super().weight_loader(
@@ -110,11 +132,45 @@ class ShardExperts(RoutedExperts):
         self._expert_map = torch.tensor([*range(count), -1], dtype=torch.int32, device=self.home)
         self.quant_method.process_weights_after_loading(self)
 
+    def check_kernel(self) -> None:
+        """vLLM does not say which kernels honour the map of experts, so try it."""
+        with self.home:
+            hidden = torch.ones(PROBE_TOKENS, self.hidden_size, dtype=self.params_dtype)
+            ids = torch.arange(PROBE_TOKENS * self.top_k, dtype=torch.int32) % len(self.held)
+            ids, weights = ids.view(PROBE_TOKENS, -1), torch.ones(PROBE_TOKENS, self.top_k).float()
+        self(hidden, ids, weights)  # This leaves results behind in the kernel's workspace.
+        ids[0] = len(self.held)
+        if self(hidden, ids, weights)[0].any():
+            raise ConfigError(
+                f"The kernel of {type(self.quant_method).__name__} cannot skip the experts of "
+                "other FFN ranks. Choose another with --moe-backend, such as triton or marlin."
+            )
+
     def forward(
         self, hidden: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor
     ) -> torch.Tensor:
         out: torch.Tensor = self.forward_modular(hidden, weights, ids)
         return out
+
+
+def _load(
+    vllm_config: VllmConfig, config: ModelConfig, model: torch.nn.Module, shards: int
+) -> None:
+    is_dummy = vllm_config.load_config.load_format == "dummy"
+    checked = [] if is_dummy else expert_layers(model, ShardExperts)
+    for layer in checked:
+        layer.mark_unloaded()
+    try:
+        get_model_loader(vllm_config.load_config).load_weights(model, config)
+    except (IndexError, RuntimeError) as error:
+        if shards == 1 or isinstance(error, torch.OutOfMemoryError):
+            raise
+        raise ConfigError(
+            f"vLLM's loader for {type(model).__name__} failed on a shard of the experts ({error}). "
+            "Some loaders can only fill all experts at once: try a single FFN rank."
+        ) from error
+    for layer in checked:
+        layer.check_loaded()
 
 
 def load_shard(
@@ -129,15 +185,17 @@ def load_shard(
     replace_routed_experts(ShardExperts)
     with set_default_torch_dtype(vllm_config.model_config.dtype):
         with torch.device("meta"):
-            model = initialize_model(vllm_config)
-        layers = expert_layers(model, ShardExperts)
+            models = [(vllm_config.model_config, initialize_model(vllm_config))]
+            if draft := served_draft(vllm_config):
+                drafter = initialize_model(vllm_config, model_config=draft)
+                models += [(draft, drafter)] * has_experts(drafter)
+        layers = [layer for _, model in models for layer in expert_layers(model, ShardExperts)]
         on_identity(identify(vllm_config, layers))
-        checked = layers if vllm_config.load_config.load_format != "dummy" else []
-        for layer in checked:
-            layer.mark_unloaded()
-        get_model_loader(vllm_config.load_config).load_weights(model, vllm_config.model_config)
-        for layer in checked:
-            layer.check_loaded()
+        for config, model in models:
+            _load(vllm_config, config, model, shards)
         for layer in layers:
             layer.finish()
+    if device.type == "cuda":
+        for layer in {type(layer.quant_method): layer for layer in layers}.values():
+            layer.check_kernel()
     return layers

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from torch import nn
-from vllm.config import VllmConfig
+from vllm.config import LoadConfig, ModelConfig, VllmConfig
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.model_loader import get_model_loader
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
@@ -18,6 +18,18 @@ from afdserve.vllm_plugin.compat import hook
 Layer = TypeVar("Layer", bound=RoutedExperts)
 
 
+def served_draft(vllm_config: VllmConfig) -> ModelConfig | None:
+    """The draft model whose expert layers FFN ranks hold. They follow the model's own."""
+    speculation = vllm_config.speculative_config
+    if speculation is None or speculation.method != "mtp":
+        return None
+    return speculation.draft_model_config if speculation.draft_model_config.is_moe else None
+
+
+def has_experts(model: nn.Module) -> bool:
+    return any(isinstance(module, RoutedExperts) for module in model.modules())
+
+
 def expert_layers(model: nn.Module, kind: type[Layer]) -> list[Layer]:
     """The model's expert layers in order, provided that the seam replaced every one."""
     layers = [module for module in model.modules() if isinstance(module, RoutedExperts)]
@@ -28,20 +40,13 @@ def expert_layers(model: nn.Module, kind: type[Layer]) -> list[Layer]:
             f"{type(model).__name__} computes its experts with {how}, not with vLLM's "
             "RoutedExperts, so they cannot be split off. Serve it with plain vLLM."
         )
-    if len(layers) > MAX_LAYERS:
-        raise ConfigError(f"{len(layers)} expert layers are more than the limit, {MAX_LAYERS}.")
     return layers
 
 
-def _checkpoint(vllm_config: VllmConfig) -> str:
-    model, load = vllm_config.model_config, vllm_config.load_config
-    if load.load_format in ("dummy", SEEDED_FORMAT):
-        return f"{load.load_format} weights"
+def _files(load: LoadConfig, model: ModelConfig) -> list[Path]:
     loader = get_model_loader(load)
     if isinstance(loader, DefaultModelLoader):
-        _, files, _ = hook(loader, "_prepare_weights")(
-            model.model, None, model.revision, True, None
-        )
+        files = hook(loader, "_prepare_weights")(model.model, None, model.revision, True, None)[1]
     else:
         files = list(Path(model.model).glob("*.safetensors"))
     if not files:
@@ -49,10 +54,21 @@ def _checkpoint(vllm_config: VllmConfig) -> str:
             f"--load-format {load.load_format} gives no files to fingerprint, so the two sides "
             "could not check that they hold the same weights. Load from a local folder."
         )
-    return fingerprint(map(Path, files))
+    return list(map(Path, files))
+
+
+def _checkpoint(vllm_config: VllmConfig) -> str:
+    load, models = vllm_config.load_config, [vllm_config.model_config]
+    if load.load_format in ("dummy", SEEDED_FORMAT):
+        return f"{load.load_format} weights"
+    if (draft := served_draft(vllm_config)) and draft.model != models[0].model:
+        models.append(draft)
+    return " and ".join(fingerprint(_files(load, model)) for model in models)
 
 
 def identify(vllm_config: VllmConfig, layers: list[Layer]) -> Identity:
+    if len(layers) > MAX_LAYERS:
+        raise ConfigError(f"{len(layers)} expert layers are more than the limit, {MAX_LAYERS}.")
     shapes = {
         (moe.hidden_dim_unpadded, moe.num_experts, moe.experts_per_token)
         for moe in (layer.moe_config for layer in layers)

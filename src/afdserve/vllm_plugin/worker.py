@@ -28,7 +28,7 @@ from afdserve.vllm_plugin.configure import settings_of
 from afdserve.vllm_plugin.micro_batches import Turns
 from afdserve.vllm_plugin.runner import AttentionRunner
 from afdserve.vllm_plugin.seam import RemoteExperts, Seam, replace_routed_experts
-from afdserve.vllm_plugin.survey import expert_layers, identify
+from afdserve.vllm_plugin.survey import expert_layers, has_experts, identify, served_draft
 
 SHARED_CARD_KV_FRACTION = 0.6
 Base: Any = object
@@ -79,6 +79,7 @@ class AttentionWorker(Base):
     def __init__(self, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
         data_parallel.restore(vllm_config.model_config)
         self.afd_config = settings_of(vllm_config)
+        self.afd_layers: list[RemoteExperts] = []
         super().__init__(vllm_config, *args, **kwargs)
         replace_routed_experts(RemoteExperts)
 
@@ -93,19 +94,29 @@ class AttentionWorker(Base):
         super().init_device()
 
     def _afd_inspect(self, model: nn.Module) -> None:
-        if self.afd_seam is not None:
-            if any(isinstance(module, RemoteExperts) for module in model.modules()):
-                raise ConfigError(
-                    "The draft model has routed experts, which FFN ranks do not serve. Use n-gram "
-                    "speculation or a dense draft model."
-                )
+        """Called for the model, and then for its draft model if it has one."""
+        draft = served_draft(self.vllm_config)
+        if self.afd_layers and not has_experts(model):
             return
-        config, parallel = self.afd_config, self.parallel_config
-        layers = expert_layers(model, RemoteExperts)
+        if self.afd_layers and not draft:
+            raise ConfigError(
+                "This draft model has routed experts, and FFN ranks serve those only for MTP. Use "
+                "MTP, n-gram speculation or a dense draft model."
+            )
+        self.afd_layers += expert_layers(model, RemoteExperts)
         if self.device.type == "npu":
             from afdserve.vllm_plugin import ascend
 
             ascend.restore_seam(model)
+        outside_graphs = self.afd_config.connector == "collective" or self.device.type == "cpu"
+        if outside_graphs and self.compilation_config.mode != CompilationMode.NONE:
+            make_opaque(model)
+        if not draft:
+            self._afd_dial()
+
+    def _afd_dial(self) -> Seam:
+        """Call once all expert layers are known."""
+        config, parallel, layers = self.afd_config, self.parallel_config, self.afd_layers
         check_interface(config.connector_extra_config.network_interface)
         exchange = Exchange(
             config,
@@ -122,22 +133,21 @@ class AttentionWorker(Base):
         self.afd_seam = Seam(exchange, Turns())
         for index, layer in enumerate(layers):
             layer.seam, layer.index = self.afd_seam, index
-        compiled = self.compilation_config.mode != CompilationMode.NONE
-        if compiled and (exchange.collective or self.device.type == "cpu"):
-            make_opaque(model)
+        return self.afd_seam
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         with _reported():
             with on_construction(self._afd_inspect):
                 super().load_model(*args, **kwargs)
-            if self.afd_seam is None:
+            if not self.afd_layers:
                 raise ConfigError(
                     f"--load-format {self.load_config.load_format} builds the model in its own "
                     "way, which AFD cannot check. Use the default format."
                 )
-            exchange = self.afd_seam.exchange
+            seam = self.afd_seam or self._afd_dial()
+            exchange = seam.exchange
             exchange.connect()
-        AttentionRunner.extend(self.model_runner, self.afd_seam)
+            AttentionRunner.extend(self.model_runner, seam)
         weights = sum(p.nbytes for p in self.model_runner.get_model().parameters())
         log.info(
             "Attention rank %d holds %.2f GiB of weights", exchange.caller.rank, weights / 2**30

@@ -3,8 +3,6 @@
 import json
 import os
 
-from tests.e2e.process_utils import reserved_ports
-
 
 def test_a_suite_makes_its_checkpoint_and_baseline_once(gate):
     assert gate.run("qwen3_moe") == 0, gate.output
@@ -58,12 +56,3 @@ def test_a_full_run_reports_its_scores_and_overridden_gates(full_gate, model_dir
     os.utime(model_dir / "model.safetensors", (0, 0))
     assert gate.run("granite_moe", "afd-eager") == 0, gate.output
     assert gate.events("start").count("baseline") == 2, "other weights need another baseline"
-
-
-def test_reserved_ports_never_overlap(monkeypatch):
-    with reserved_ports(2) as one, reserved_ports(2) as spare:
-        pass
-    monkeypatch.setattr("tests.e2e.process_utils.PORT_BLOCKS", [one.api - 1, spare.api - 1])
-    for _ in range(10):
-        with reserved_ports(2) as first, reserved_ports(2) as second:
-            assert {first, second} == {one, spare}

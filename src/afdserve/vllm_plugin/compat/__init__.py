@@ -37,6 +37,11 @@ def hook(owner: Any, name: str) -> Any:
     return getattr(owner, name)
 
 
+def replace(owner: Any, name: str, value: Any) -> None:
+    hook(owner, name)
+    setattr(owner, name, value)
+
+
 def wrap(owner: Any, name: str, wrapper: Callable[..., Any], *, static: bool = False) -> None:
     """Make `owner.name(*args)` call `wrapper(original, *args)`, once however often it is asked."""
     original = hook(owner, name)

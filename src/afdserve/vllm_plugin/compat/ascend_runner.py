@@ -10,7 +10,7 @@ from typing import Any
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
 from afdserve.errors import ConfigError
-from afdserve.vllm_plugin.compat import hook
+from afdserve.vllm_plugin.compat import replace
 
 
 def _runner(*, runtime_activation: Any = None, tid2eid: Any = None, **arguments: Any) -> MoERunner:
@@ -26,5 +26,4 @@ def _runner(*, runtime_activation: Any = None, tid2eid: Any = None, **arguments:
 def install() -> None:
     from vllm_ascend.patch.platform import patch_fused_moe
 
-    hook(patch_fused_moe, "_DefaultAscendMoERunner")
-    patch_fused_moe._DefaultAscendMoERunner = _runner
+    replace(patch_fused_moe, "_DefaultAscendMoERunner", _runner)

@@ -5,6 +5,7 @@ import functools
 import torch
 
 from afdserve.experts.reference import ACTIVATIONS
+from afdserve.vllm_plugin.cpu import speculation
 
 _libraries: list[torch.library.Library] = []
 _ROUTER_ARGUMENTS = (
@@ -62,6 +63,27 @@ _OPERATORS = (
         "compute_slot_mapping_kernel_impl",
         "Tensor starts, Tensor positions, Tensor blocks, Tensor(a!) slots, int block_size",
         _slot_mapping,
+    ),
+    (
+        "_C",
+        "eagle_prepare_next_token_padded_kernel_impl",
+        "Tensor sampled, Tensor discarded, Tensor fallback, Tensor(a!) tokens, Tensor(b!) kept, "
+        "int vocabulary, int width, int requests",
+        lambda *arguments: speculation.last_tokens(*arguments[:-2]),
+    ),
+    (
+        "_C",
+        "eagle_prepare_inputs_padded_kernel_impl",
+        "Tensor totals, Tensor kept, Tensor starts, Tensor(a!) rows, Tensor(b!) rejected, "
+        "int requests",
+        lambda *arguments: speculation.last_rows(*arguments[:-1]),
+    ),
+    (
+        "_C",
+        "eagle_step_slot_mapping_metadata_kernel_impl",
+        "Tensor positions, Tensor blocks, Tensor(a!) lengths, Tensor(b!) next_positions, "
+        "Tensor(c!) slots, int block_size, int limit, int no_slot",
+        speculation.advance,
     ),
     ("_moe_C", "topk_softmax", _ROUTER_ARGUMENTS, functools.partial(_top_k, "softmax")),
     (

@@ -76,10 +76,12 @@ class PortableCpuPlatform(CpuPlatform):
             return
         if not model.is_hybrid:
             cache.block_size = block_size
+        method = getattr(vllm_config.speculative_config, "method", None)
         missing = {
             f"{model.quantization} quantisation": model.quantization is not None,
             f"{cache.cache_dtype} KV cache": cache.cache_dtype != "auto",
-            "speculative decoding": vllm_config.speculative_config is not None,
+            f"speculative decoding by {method}": method not in (None, "ngram", "mtp"),
+            "speculative decoding on a hybrid model": method and model.is_hybrid,
             "LoRA": vllm_config.lora_config is not None,
             "encoder-decoder attention": model.is_encoder_decoder,
         }
