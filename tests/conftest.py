@@ -1,13 +1,30 @@
 import os
+from importlib.metadata import version
 
 import pytest
 from hypothesis import settings
+
+from afdserve.vllm_plugin.compat import TESTED_VERSIONS
 
 os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")
 os.environ.pop("AFD_TOKEN", None)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+
+
+OLDER_VLLM = version("vllm").startswith(TESTED_VERSIONS[0])
+# vllm-ascend exists only for that one.
+collect_ignore = [] if OLDER_VLLM else ["unit/ascend/test_plugin_on_stand_in.py"]
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", f"older_vllm(reason): needs vLLM {TESTED_VERSIONS[0]}")
+
+
+def pytest_runtest_setup(item):
+    if (marker := item.get_closest_marker("older_vllm")) and not OLDER_VLLM:
+        pytest.skip(f"needs vLLM {TESTED_VERSIONS[0]}: {marker.args[0]}")
 
 
 def pytest_collection_modifyitems(config, items):

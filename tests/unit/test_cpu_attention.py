@@ -6,6 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from afdserve.vllm_plugin.compat.cpu_platform import token_major
 from afdserve.vllm_plugin.cpu.attention import PagedMetadataBuilder, PagedSdpa
 
 HEADS, KV_HEADS, SIZE, BLOCK, SCALE = 4, 2, 8, 8, 0.3
@@ -55,7 +56,7 @@ def test_any_batch_over_scattered_blocks(requests, window, extras, cut):
     )
     attention = PagedSdpa(HEADS, SIZE, SCALE, KV_HEADS, None, window, "auto", cap, sinks=sinks)
     out = torch.full_like(query, torch.nan)
-    attention.forward(None, query, *fresh.split(SIZE, dim=-1), cache, metadata, out)
+    attention.forward(None, query, *fresh.split(SIZE, dim=-1), token_major(cache), metadata, out)
 
     for token, (request, at) in enumerate(places):
         context = cache[table[request]].flatten(0, 1)[: at + 1]

@@ -13,7 +13,7 @@ from afdserve.errors import ConfigError
 from afdserve.logs import log
 from afdserve.placement import shard_experts
 from afdserve.status import SERVER_ID
-from afdserve.vllm_plugin.compat import check_version, data_parallel, front_end
+from afdserve.vllm_plugin.compat import check_version, data_parallel, front_end, moved
 
 WORKER_MODULE = "afdserve.vllm_plugin.worker"
 MOE_OP = "vllm::afd_moe"
@@ -22,6 +22,7 @@ UNSUPPORTED_FLAGS = {
     "enable_eplb": "FFN ranks hold fixed shards. For load, use --ffn-replicas instead",
     "enable_elastic_ep": "FFN ranks already join and leave without it",
     "enable_sleep_mode": "FFN ranks would keep their weights",
+    "enable_hc_sp": "sequence parallelism would bypass the FFN ranks' split of the tokens",
     "weight_transfer_config": "FFN ranks would keep the old weights",
 }
 UNSUPPORTED_SIZES = (
@@ -93,8 +94,7 @@ def adjust_arguments(args: Any, config: AfdConfig) -> None:
         from afdserve.vllm_plugin import ascend
 
         ascend.adjust_arguments(args, config)
-    if settings.get("enable_dbo"):
-        args.disable_cascade_attn = True
+    moved.choose_runner(args, splits_steps=bool(settings.get("enable_dbo")))
     # The FFN ranks are the expert parallelism; here it would only switch on sequence parallelism.
     args.enable_expert_parallel = False
     if args.distributed_executor_backend is None and args.tensor_parallel_size == 1:
@@ -102,7 +102,6 @@ def adjust_arguments(args: Any, config: AfdConfig) -> None:
 
     os.environ.setdefault(SERVER_ID, secrets.token_hex(8))
     front_end.install(config)
-    os.environ["VLLM_USE_V2_MODEL_RUNNER"] = "0"
     patience = max(config.recovery_timeout_s, config.afd_process_group_timeout_s) + 300
     for name in ("VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS", "VLLM_ENGINE_READY_TIMEOUT_S"):
         os.environ.setdefault(name, str(int(patience) + 300))
@@ -140,10 +139,8 @@ def adjust_config(vllm_config: VllmConfig) -> None:
 
 
 def _check_micro_batches(vllm_config: VllmConfig) -> None:
-    from vllm.multimodal import MULTIMODAL_REGISTRY
-
     model = vllm_config.model_config
-    if MULTIMODAL_REGISTRY.supports_multimodal_inputs(model):
+    if moved.takes_media(model):
         raise ConfigError("--enable-dbo splits text only. Add --language-model-only, or drop it.")
     obstacles = {
         "pooling or encoder-decoder models": model.runner_type != "generate"
@@ -152,9 +149,11 @@ def _check_micro_batches(vllm_config: VllmConfig) -> None:
         "speculative decoding on a hybrid model": model.is_hybrid
         and vllm_config.speculative_config is not None,
         "--kv-sharing-fast-prefill": vllm_config.cache_config.kv_sharing_fast_prefill,
-        "--enable-return-routed-experts": model.enable_return_routed_experts,
+        "--enable-return-routed-experts": moved.returns_routed_experts(vllm_config),
         "a KV connector": vllm_config.kv_transfer_config is not None,
         "Ascend": current_platform.device_type == "npu",
+        "this vLLM's GPU model runner, whose graphs it cannot split (vLLM 0.26.0 has one that it "
+        "can)": not moved.HAS_RUNNER_V1 and not current_platform.is_cpu(),
     }
     for obstacle, present in obstacles.items():
         if present:

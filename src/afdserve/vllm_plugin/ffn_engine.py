@@ -11,7 +11,6 @@ import torch.distributed as dist
 from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.distributed import ensure_model_parallel_initialized, init_distributed_environment
 from vllm.engine.arg_utils import AsyncEngineArgs
-from vllm.entrypoints.openai.cli_args import make_arg_parser
 from vllm.platforms import current_platform
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.v1.worker.workspace import init_workspace_manager, lock_workspace
@@ -21,7 +20,7 @@ from afdserve.errors import ConfigError
 from afdserve.exchange.messages import Identity
 from afdserve.ffn.executor import MAX_BATCH_TOKENS, EagerExecutor, Executor
 from afdserve.logs import log
-from afdserve.vllm_plugin.compat import check_version
+from afdserve.vllm_plugin.compat import check_version, moved
 from afdserve.vllm_plugin.configure import check_model, refuse_unsupported
 from afdserve.vllm_plugin.own_kernels import fastest
 from afdserve.vllm_plugin.shard import load_shard
@@ -40,7 +39,7 @@ MODEL_ARGUMENTS = (
 def ffn_config(arguments: list[str], shards: int) -> VllmConfig:
     """`arguments` are those of `vllm serve`, so both roles can be given the same."""
     check_version()
-    parsed = make_arg_parser(FlexibleArgumentParser(prog="afd ffn")).parse_args(arguments)
+    parsed = moved.serve_parser(FlexibleArgumentParser(prog="afd ffn")).parse_args(arguments)
     parsed.model = parsed.model_tag or parsed.model
     given = AsyncEngineArgs.from_cli_args(parsed)
     refuse_unsupported(given)

@@ -19,6 +19,11 @@ class PlainMethod(UnquantizedFusedMoEMethod):
     is_monolithic = False
     supports_internal_mk = True
 
+    def __init__(self, moe: Any) -> None:
+        """Skips the choice among vLLM's kernels, none of which may suit this device."""
+        super(UnquantizedFusedMoEMethod, self).__init__(moe)
+        self.unquantized_backend = self.experts_cls = None
+
     def process_weights_after_loading(self, layer: RoutedExperts) -> None:
         if any(x is not None for x in (layer.swiglu_limit, layer.swiglu_alpha, layer.swiglu_beta)):
             raise ConfigError("Experts with a clamped or scaled SwiGLU need a GPU.")

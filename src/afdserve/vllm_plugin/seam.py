@@ -3,6 +3,8 @@
 The router, shared experts and everything else stay in vLLM's own model code.
 """
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,6 +34,14 @@ class Seam:
     turns: Turns
     rehearsing: bool = False
     """During vLLM's dummy runs. They send nothing, unless they are being captured."""
+
+    @contextlib.contextmanager
+    def rehearsal(self) -> Iterator[None]:
+        before, self.rehearsing = self.rehearsing, True
+        try:
+            yield
+        finally:
+            self.rehearsing = before
 
 
 class RemoteMethod(FusedMoEMethodBase):

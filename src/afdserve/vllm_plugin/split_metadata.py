@@ -4,12 +4,14 @@ vLLM's own micro-batch metadata is not used: it always cuts in the middle, and a
 that a replayed graph would not see.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 from vllm.v1.attention.backend import CommonAttentionMetadata
 
+from afdserve.vllm_plugin.compat import moved
 from afdserve.vllm_plugin.micro_batches import Halves
 
 
@@ -57,35 +59,28 @@ def _half(
     torch.sub(common.query_start_loc[edges], tokens.start, out=starts).clamp_(0, len(tokens))
     beyond = max(int(common.query_start_loc_cpu[requests.stop]) - tokens.stop, 0)
 
-    def of_requests(values: torch.Tensor | None) -> torch.Tensor | None:
-        return None if values is None else values[requests]
-
-    def lengths(values: torch.Tensor | None) -> torch.Tensor | None:
+    def lengths(values: torch.Tensor) -> torch.Tensor:
         """The last request must not attend to its tokens that are in the next half."""
-        part = of_requests(values)
-        if part is not None and beyond:
+        part = values[requests]
+        if beyond:
             part = part.clone()
             part[-1] -= beyond
         return part
 
-    positions = common.positions
+    def each(names: tuple[str, ...], change: Callable[[Any], Any]) -> dict[str, Any]:
+        present = {name: getattr(common, name, None) for name in names}
+        return {name: change(value) for name, value in present.items() if value is not None}
+
     return common.replace(
         query_start_loc=starts,
         query_start_loc_cpu=starts_cpu,
         num_reqs=len(starts_cpu) - 1,
         num_actual_tokens=len(tokens),
         max_query_len=int(starts_cpu.diff().max()),
-        seq_lens=lengths(common.seq_lens),
-        seq_lens_cpu_upper_bound=lengths(common.seq_lens_cpu_upper_bound),
-        _seq_lens_cpu=lengths(common._seq_lens_cpu),
-        _num_computed_tokens_cpu=None,
-        _num_computed_tokens_cache=None,
-        _token_to_req_indices_cache=None,
-        block_table_tensor=common.block_table_tensor[requests],
-        slot_mapping=common.slot_mapping[tokens.start : tokens.stop],
-        positions=None if positions is None else positions[tokens.start : tokens.stop],
-        is_prefilling=of_requests(common.is_prefilling),
-        rswa_prefix_lens=of_requests(common.rswa_prefix_lens),
+        **each(moved.LENGTH_FIELDS, lengths),
+        **each(moved.REQUEST_FIELDS, lambda values: values[requests]),
+        **each(moved.CACHE_FIELDS, lambda values: None),
+        **each(("slot_mapping", "positions"), lambda values: values[tokens.start : tokens.stop]),
     )
 
 

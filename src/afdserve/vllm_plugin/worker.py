@@ -21,12 +21,11 @@ from afdserve.exchange.client import Exchange
 from afdserve.exchange.nixl_agent import check_interface
 from afdserve.ffn.rank import device_id
 from afdserve.logs import log
-from afdserve.vllm_plugin.compat import data_parallel
+from afdserve.vllm_plugin.compat import data_parallel, moved
 from afdserve.vllm_plugin.compat.construction import on_construction
 from afdserve.vllm_plugin.compat.opaque_moe import make_opaque
 from afdserve.vllm_plugin.configure import settings_of
 from afdserve.vllm_plugin.micro_batches import Turns
-from afdserve.vllm_plugin.runner import AttentionRunner
 from afdserve.vllm_plugin.seam import RemoteExperts, Seam, replace_routed_experts
 from afdserve.vllm_plugin.survey import expert_layers, has_experts, identify, served_draft
 
@@ -89,8 +88,8 @@ class AttentionWorker(Base):
         shares = any(devices.count(device) > 1 for device in config.attention_devices)
         if shares and self.device_config.device_type == "cuda":
             # vLLM would insist that most of the card is free. The cache is sized below instead.
-            self.afd_utilization = cache.gpu_memory_utilization
-            cache.gpu_memory_utilization = min(cache.gpu_memory_utilization, 0.01)
+            self.afd_utilization = moved.memory_utilization(cache)
+            cache.gpu_memory_utilization = min(self.afd_utilization, 0.01)
         super().init_device()
 
     def _afd_inspect(self, model: nn.Module) -> None:
@@ -147,7 +146,7 @@ class AttentionWorker(Base):
             seam = self.afd_seam or self._afd_dial()
             exchange = seam.exchange
             exchange.connect()
-            AttentionRunner.extend(self.model_runner, seam)
+            moved.runner_additions().extend(self.model_runner, seam)
         weights = sum(p.nbytes for p in self.model_runner.get_model().parameters())
         log.info(
             "Attention rank %d holds %.2f GiB of weights", exchange.caller.rank, weights / 2**30
@@ -179,7 +178,7 @@ class AttentionWorker(Base):
             if beside_ffn or hasattr(self, "afd_utilization"):
                 # vLLM's profiling assumes that nobody else allocates on the card meanwhile.
                 free, total = torch.cuda.mem_get_info(self.device)
-                limit = total * getattr(self, "afd_utilization", cache.gpu_memory_utilization)
+                limit = total * getattr(self, "afd_utilization", moved.memory_utilization(cache))
                 cache.kv_cache_memory_bytes = int(
                     min(free * SHARED_CARD_KV_FRACTION / sharers, limit)
                 )
@@ -188,11 +187,13 @@ class AttentionWorker(Base):
                     "--kv-cache-memory-bytes overrides that.",
                     cache.kv_cache_memory_bytes / 2**30,
                 )
-        return int(super().determine_available_memory())
+        with self.afd_seam.rehearsal():
+            return int(super().determine_available_memory())
 
     def compile_or_warm_up_model(self) -> Any:
-        result = super().compile_or_warm_up_model()
         assert self.afd_seam is not None
+        with self.afd_seam.rehearsal():
+            result = super().compile_or_warm_up_model()
         self.afd_seam.exchange.ready = True
         return result
 

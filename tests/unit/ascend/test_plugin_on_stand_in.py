@@ -15,8 +15,9 @@ from afdserve.config import parse_config
 from afdserve.errors import ConfigError
 from afdserve.exchange.messages import StepCounters
 from afdserve.vllm_plugin import ascend
+from afdserve.vllm_plugin.compat.runner_v1 import Runner
 from afdserve.vllm_plugin.micro_batches import Turns
-from afdserve.vllm_plugin.runner import AttentionRunner, Step
+from afdserve.vllm_plugin.runner import Step
 from afdserve.vllm_plugin.seam import RemoteExperts, Seam, replace_routed_experts
 from afdserve.vllm_plugin.shard import ShardExperts
 from tests import toy
@@ -149,7 +150,6 @@ def test_quantised_experts_and_other_workers_are_refused(quantization, worker, n
 def test_dummy_runs_are_not_counted_as_steps():
     class StandInRunner:
         device = SimpleNamespace(type="npu")
-        speculative_config = None
 
         def _dummy_run(self):
             return self._model_forward()
@@ -157,7 +157,7 @@ def test_dummy_runs_are_not_counted_as_steps():
         def _model_forward(self):
             return "output"
 
-    runner = type("Runner", (AttentionRunner, StandInRunner), {})()
+    runner = type("Runner", (Runner, StandInRunner), {})()
     exchange = mock.MagicMock(counters=StepCounters())
     runner.afd_seam, runner.afd_step = Seam(exchange, Turns()), Step(1, 1, None, True)
     assert runner._dummy_run() == runner._model_forward() == "output"

@@ -232,9 +232,8 @@ def test_the_model_runner_calls_what_we_extend_as_we_expect():
     assert [ast.unparse(base) for base in theirs.bases] == ["GPUModelRunner"]
     # It only inherits this one and never calls it, which is one reason why DBO is refused.
     inherited = {"initialize_metadata_builders"}
-    assert set(constant("vllm_plugin/runner.py", "OVERRIDDEN")) - set(definitions(theirs)) == (
-        inherited
-    )
+    overridden = constant("vllm_plugin/compat/runner_v1.py", "OVERRIDDEN")
+    assert set(overridden) - set(definitions(theirs)) == inherited
     for step in (find(theirs, "execute_model"), find(theirs, "_dummy_run")):
         (decision,) = calls(step, "self._determine_batch_execution_and_padding")
         assert "num_scheduled_tokens_np" in [keyword.arg for keyword in decision.keywords]

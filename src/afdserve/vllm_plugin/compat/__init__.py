@@ -1,4 +1,4 @@
-"""Shims: the few places where the plugin wraps something that vLLM offers no hook for.
+"""Shims: what differs between vLLM versions, and what the plugin wraps for want of a hook.
 
 Each is idempotent, goes through `hook` so that a vLLM without its target is named in an error,
 and leaves behaviour unchanged unless AFD or the portable CPU platform is in use.
@@ -12,7 +12,7 @@ from typing import Any
 from afdserve.errors import ConfigError
 from afdserve.logs import log
 
-TESTED_VERSIONS = ("0.26.0",)
+TESTED_VERSIONS = ("0.26.0", "0.35.0")
 
 
 @functools.cache
@@ -26,14 +26,17 @@ def check_version() -> None:
         )
 
 
+def missing(what: str) -> ConfigError:
+    return ConfigError(
+        f"vLLM {version('vllm')} has no {what}, which afdserve needs. "
+        f"Install vllm=={TESTED_VERSIONS[-1]}."
+    )
+
+
 def hook(owner: Any, name: str) -> Any:
     """`owner.name`, which the plugin cannot work without."""
     if not hasattr(owner, name):
-        label = getattr(owner, "__name__", type(owner).__name__)
-        raise ConfigError(
-            f"vLLM {version('vllm')} has no {label}.{name}, which afdserve needs. "
-            f"Install vllm=={TESTED_VERSIONS[-1]}."
-        )
+        raise missing(f"{getattr(owner, '__name__', type(owner).__name__)}.{name}")
     return getattr(owner, name)
 
 
@@ -45,7 +48,7 @@ def replace(owner: Any, name: str, value: Any) -> None:
 def wrap(owner: Any, name: str, wrapper: Callable[..., Any], *, static: bool = False) -> None:
     """Make `owner.name(*args)` call `wrapper(original, *args)`, once however often it is asked."""
     original = hook(owner, name)
-    if getattr(original, "afd_wrapper", None) is wrapper:
+    if getattr(original, "afd_wrapper", None) == wrapper:
         return
 
     @functools.wraps(original)

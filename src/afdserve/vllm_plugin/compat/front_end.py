@@ -7,7 +7,6 @@ names the shards that nobody serves. Both ask the FFN ranks, as `afd status` doe
 import functools
 import importlib
 import os
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -18,7 +17,7 @@ from vllm.v1.engine.exceptions import EngineDeadError
 from afdserve.config import AfdConfig
 from afdserve.metrics import Scrape, attention_metrics
 from afdserve.status import SERVER_ID, read_status
-from afdserve.vllm_plugin.compat import wrap
+from afdserve.vllm_plugin.compat import moved, wrap
 
 METRICS_ROUTE = "vllm.entrypoints.serve.instrumentator.metrics"
 _config: AfdConfig
@@ -34,6 +33,8 @@ def _cause_of_death() -> str:
 def _engine_dead(original: Callable[..., None], self: Exception, *args: Any, **kwargs: Any) -> None:
     original(self, *args, **kwargs)
     self.args = (f"{_cause_of_death()}{self.args[0]}", *self.args[1:])
+    if message := getattr(self, "CLIENT_MESSAGE", None):  # What clients of vLLM 0.35 get instead.
+        vars(self)["CLIENT_MESSAGE"] = f"{_cause_of_death()}{message}"
 
 
 def _registry(original: Callable[[], Any]) -> Any:
@@ -55,6 +56,6 @@ def install(config: AfdConfig) -> None:
     global _config
     _config = config
     wrap(EngineDeadError, "__init__", _engine_dead)
-    if "vllm.entrypoints.openai.api_server" in sys.modules:
+    if moved.is_api_server():
         wrap(importlib.import_module(METRICS_ROUTE), "get_prometheus_registry", _registry)
         wrap(MultiProcessCollector, "collect", _collect_processes)

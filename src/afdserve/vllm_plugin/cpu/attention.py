@@ -13,7 +13,8 @@ from vllm.v1.attention.backend import (
     CommonAttentionMetadata,
 )
 
-from afdserve.vllm_plugin.cpu.platform import lacks
+from afdserve.vllm_plugin.compat.cpu_platform import TokenMajorCache, token_major
+from afdserve.vllm_plugin.cpu.platform import BLOCK_SIZE, lacks
 
 SHORT_CONTEXT = 256
 """Decodes up to this length are padded into one call. Beyond it, the copy costs too much."""
@@ -128,6 +129,7 @@ class PagedSdpa(AttentionImpl):
     ) -> torch.Tensor:
         if attn_metadata is None:
             return output.zero_()
+        kv_cache = token_major(kv_cache)
         if self._owns_cache:
             slots = attn_metadata.slot_blocks, attn_metadata.slot_offsets
             kv_cache[slots] = torch.cat([key, value], dim=-1)[: len(slots[0])]
@@ -199,7 +201,7 @@ class PagedSdpa(AttentionImpl):
         return (shares @ values.repeat_interleave(repeat, 0)).transpose(0, 1)
 
 
-class PagedSdpaBackend(AttentionBackend):
+class PagedSdpaBackend(TokenMajorCache, AttentionBackend):
     supported_dtypes: ClassVar[list[torch.dtype]] = [torch.float32, torch.bfloat16, torch.float16]
 
     @staticmethod
@@ -214,12 +216,6 @@ class PagedSdpaBackend(AttentionBackend):
     def get_builder_cls() -> type[PagedMetadataBuilder]:
         return PagedMetadataBuilder
 
-    @staticmethod
-    def get_kv_cache_shape(
-        num_blocks: int,
-        block_size: int,
-        num_kv_heads: int,
-        head_size: int,
-        cache_dtype_str: str = "auto",
-    ) -> tuple[int, ...]:
-        return num_blocks, block_size, num_kv_heads, 2 * head_size
+    @classmethod
+    def get_preferred_block_size(cls, default_block_size: int) -> int:
+        return BLOCK_SIZE

@@ -85,12 +85,18 @@ _OPERATORS = (
         "Tensor(c!) slots, int block_size, int limit, int no_slot",
         speculation.advance,
     ),
-    ("_moe_C", "topk_softmax", _ROUTER_ARGUMENTS, functools.partial(_top_k, "softmax")),
+    # Only dummy runs have padding on the CPU, so its mask is ignored.
+    (
+        "_moe_C",
+        "topk_softmax",
+        f"{_ROUTER_ARGUMENTS}, Tensor? padding=None",
+        lambda *arguments: _top_k("softmax", *arguments[:6]),
+    ),
     (
         "_moe_C",
         "topk_sigmoid",
-        f"{_ROUTER_ARGUMENTS}, float scale",
-        functools.partial(_top_k, "sigmoid"),
+        f"{_ROUTER_ARGUMENTS}, float scale, Tensor? padding=None",
+        lambda *arguments: _top_k("sigmoid", *arguments[:7]),
     ),
 )
 

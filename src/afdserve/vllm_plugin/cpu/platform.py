@@ -5,11 +5,11 @@ from typing import Any
 
 import psutil
 import torch
-from vllm.platforms.cpu import CpuPlatform
 
 from afdserve.devices import FORCE_CPU, KEEP_DTYPE, START_METHOD
 from afdserve.errors import ConfigError
 from afdserve.experts.cpu_matmul import has_fast_bfloat16
+from afdserve.vllm_plugin.compat.cpu_platform import STANDALONE_RUNNER, PlatformBase
 
 PACKAGE = "afdserve.vllm_plugin.cpu"
 BLOCK_SIZE = 32
@@ -26,7 +26,7 @@ def lacks(feature: str) -> ConfigError:
     )
 
 
-class PortableCpuPlatform(CpuPlatform):
+class PortableCpuPlatform(PlatformBase):
     simple_compile_backend = "eager"
 
     @property
@@ -82,6 +82,7 @@ class PortableCpuPlatform(CpuPlatform):
             f"{cache.cache_dtype} KV cache": cache.cache_dtype != "auto",
             f"speculative decoding by {method}": method not in (None, "ngram", "mtp"),
             "speculative decoding on a hybrid model": method and model.is_hybrid,
+            "speculative decoding with this version of vLLM": method and STANDALONE_RUNNER,
             "LoRA": vllm_config.lora_config is not None,
             "encoder-decoder attention": model.is_encoder_decoder,
         }

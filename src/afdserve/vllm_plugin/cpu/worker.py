@@ -26,13 +26,10 @@ class PortableCpuWorker(CPUWorker):
             make_opaque(model)
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
-        cpu_kernels.install()
+        cpu_kernels.install(self.model_runner)
         op_registry_oot.setdefault("UnquantizedFusedMoEMethod", PlainMethod)
         with on_construction(self._inspect):
             super().load_model(*args, **kwargs)
-        # The other path compiles C++ during the first request that samples.
-        sampler = self.model_runner.sampler.topk_topp_sampler
-        sampler.forward = sampler.forward_native
 
     def determine_available_memory(self) -> int:
         if self.compilation_config.mode == CompilationMode.NONE:

@@ -1,0 +1,68 @@
+"""The runner's additions on model runner V2, the only one in vLLM 0.35, and on its CPU twin.
+
+Steps are split only on the CPU: on a GPU, graphs are captured where the runner has no say.
+"""
+
+from typing import Any
+
+from vllm.config import CUDAGraphMode
+
+from afdserve.vllm_plugin.compat import wrap
+from afdserve.vllm_plugin.runner import AttentionRunner, Step
+from afdserve.vllm_plugin.split_metadata import SplitBuilder, reads_ahead
+
+
+class Runner(AttentionRunner):
+    overridden = (
+        "_dummy_run",
+        "initialize_kv_cache",
+        "prepare_inputs",
+        "prepare_attn",
+        "sample_tokens",
+    )
+
+    def initialize_kv_cache(self, *args: Any, **kwargs: Any) -> None:
+        super().initialize_kv_cache(*args, **kwargs)
+        if self.afd_seam.exchange.config.enable_dbo:
+            # Without graphs a builder keeps no buffers, so one can serve both halves.
+            self.afd_builders = [
+                (group, SplitBuilder(group.metadata_builders * 2, self.max_num_reqs, self.device))
+                for groups in self.attn_groups
+                for group in groups
+            ]
+            wrap(self.model_state, "prepare_attn", self._afd_build_metadata)
+
+    def _afd_build_metadata(self, build: Any, *args: Any, **kwargs: Any) -> Any:
+        with self._afd_metadata_in_halves(None if self.afd_seam.rehearsing else self.afd_step.cut):
+            return build(*args, **kwargs)
+
+    def prepare_inputs(self, scheduled: Any, requests: Any, *execution: Any) -> Any:
+        """Only a GPU's runner is told how the step will be executed."""
+        batch = super().prepare_inputs(scheduled, requests, *execution)
+        graph = bool(execution) and execution[0].cg_mode != CUDAGraphMode.NONE
+        self.afd_step = Step(batch.num_tokens, batch.num_tokens_after_padding, None, graph)
+        return batch
+
+    def prepare_attn(self, batch: Any) -> Any:
+        tables, slots = super().prepare_attn(batch)
+        if self.afd_seam.rehearsing:
+            self._afd_begin_pass(self.afd_step.padded, 0)  # Warm-up replays graphs, which post.
+            return tables, slots
+        if self.afd_builders:
+            self.afd_step = self.afd_step._replace(cut=self._afd_cut(batch, tables))
+        self._afd_begin_step()
+        return tables, slots
+
+    def _afd_cut(self, batch: Any, tables: Any) -> int | None:
+        query_lens = batch.num_scheduled_tokens
+        cut = self._afd_eager_cut(query_lens, bool((query_lens == 1).all()))
+        if cut is not None and self.cache_config.enable_prefix_caching:
+            for table, size in zip(tables, self.block_tables.block_sizes, strict=True):
+                if reads_ahead(cut, query_lens, batch.num_computed_tokens_np, table.numpy(), size):
+                    return None
+        return cut
+
+    def sample_tokens(self, *args: Any, **kwargs: Any) -> Any:
+        if self.vllm_config.speculative_config is not None:
+            self._afd_begin_pass(0, 0)  # The routers mask a draft model's padding.
+        return super().sample_tokens(*args, **kwargs)
