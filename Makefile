@@ -1,11 +1,15 @@
 # `make serve MODEL=... FLAGS="--ffn 2"` serves another model, or passes flags to `afd serve`.
 MODEL ?= ibm-granite/granite-3.1-1b-a400m-instruct
 PYTHON ?= python3
-VENV := .venv
+# `make test VLLM=0.35.0` uses that version of vLLM, with an environment and pins of its own.
+VLLM ?= 0.26.0
+SUFFIX := $(if $(filter-out 0.26.0,$(VLLM)),-$(VLLM))
+VENV := .venv$(SUFFIX)
+PINS := constraints$(SUFFIX).txt
 BIN := $(VENV)/bin
 UV := $(BIN)/uv
 
-.PHONY: serve install lint test test-all e2e pins
+.PHONY: serve install lint test test-all parity e2e pins
 
 serve: install
 	exec $(BIN)/afd serve $(MODEL) $(FLAGS)
@@ -18,13 +22,16 @@ $(UV):
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet uv
 
+$(PINS):
+	@echo "There are no pins for vLLM $(VLLM). Write them with: make pins VLLM=$(VLLM)" >&2; exit 1
+
 # Without bytecode, every vLLM process takes several times as long to start.
-$(VENV)/.installed: pyproject.toml constraints.txt | $(UV)
-	$(UV) pip install --python $(VENV) --compile-bytecode -c constraints.txt -e '.[dev]'
+$(VENV)/.installed: pyproject.toml $(PINS) | $(UV)
+	$(UV) pip install --python $(VENV) --compile-bytecode -c $(PINS) -e '.[dev]'
 	@touch $@
 
 $(VENV)/.e2e: $(VENV)/.installed
-	$(UV) pip install --python $(VENV) --compile-bytecode -c constraints.txt -e '.[dev,e2e]'
+	$(UV) pip install --python $(VENV) --compile-bytecode -c $(PINS) -e '.[dev,e2e]'
 	@touch $@
 
 lint: install
@@ -40,9 +47,12 @@ test: lint
 test-all: test
 	$(BIN)/pytest -m slow tests/unit tests/integration
 
+parity: install
+	$(BIN)/pytest tests/integration/test_parity.py -k test_one_rank_of_each_kind -m slow
+
 e2e: $(VENV)/.e2e
 	$(BIN)/pytest -m gate tests/e2e
 
 pins: | $(UV)
 	$(UV) pip compile pyproject.toml --all-extras --no-header --no-annotate --quiet \
-		--python-version 3.11 -o constraints.txt
+		--python-version 3.11 --upgrade-package vllm==$(VLLM) -o $(PINS)

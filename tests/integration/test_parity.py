@@ -3,6 +3,7 @@ features at once; `slow` cases try each alone, against the unsplit baseline."""
 
 import json
 
+import numpy as np
 import openai
 import pytest
 
@@ -94,6 +95,32 @@ def test_unsplit_baseline_with_prefix_caching(servers, checkpoint):
     assert again.usage.prompt_tokens_details.cached_tokens > 0
     assert again.choices[0].token_ids == longest["tokens"][longest["prompt_length"] :]
     assert not servers.logged("[afd]"), "an unconfigured plugin has nothing to say"
+
+
+@pytest.mark.slow
+def test_one_rank_of_each_kind_with_dbo_and_sampling_options(servers, checkpoint):
+    """The short run of `make parity`."""
+    model = checkpoint("deepseek_v2_lite")
+    servers.afd_serve(model, *DBO, *SMALL)
+    first = servers.assert_matches_transformers(model)[1]
+    servers.assert_every_rank_worked(1, 1, "local", "split_steps")
+    client = openai.OpenAI(base_url=f"{servers.url}/v1", api_key="none")
+    prompt, greedy = np.split(first["tokens"], [first["prompt_length"]])
+
+    def tokens(**options):
+        body = {"return_token_ids": True, "temperature": 0, "max_tokens": 8, **options}
+        answer = client.completions.create(
+            model=str(model), prompt=prompt.tolist(), extra_body=body
+        )
+        return answer.choices[0].token_ids
+
+    assert tokens(ignore_eos=True) == greedy[:8].tolist(), "this time from the prefix cache"
+    assert tokens(temperature=2, seed=1) == tokens(temperature=2, seed=1)
+    assert tokens(temperature=2, seed=1) != tokens(temperature=2, seed=2)
+    assert set(tokens(temperature=2, allowed_token_ids=[7, 9])) <= {7, 9}
+    assert len(tokens(logit_bias={"1": 100}, min_tokens=3)) == 4, "token 1 ends a text"
+    assert len(set(tokens(logit_bias={"7": 100}))) == 1
+    assert len(set(tokens(allowed_token_ids=[*range(10, 18)], repetition_penalty=1e4))) > 1
 
 
 @pytest.mark.slow
