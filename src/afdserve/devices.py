@@ -6,6 +6,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
+import psutil
+
 from afdserve.config import CPU, Device
 from afdserve.errors import ConfigError
 
@@ -80,14 +82,28 @@ def cpu_tuning() -> dict[str, str]:
     return {name: value for name, value in tuning.items() if name not in os.environ}
 
 
-def cpu_environment(*, beside_accelerators: bool) -> dict[str, str]:
-    """What makes a new vLLM process use the CPU, whatever else the host has."""
+def _beside_an_engine(ranks: int) -> dict[str, str]:
+    """Two cores are left to the engine and its API server. The team stays awake between layers."""
+    usable = len(os.sched_getaffinity(0))
+    cores = min(usable - 2, psutil.cpu_count(logical=False) or usable)
+    tuning = {"OMP_NUM_THREADS": str(max(cores // ranks, 1))}
+    if "OMP_WAIT_POLICY" not in os.environ:
+        tuning["GOMP_SPINCOUNT"] = "100000"
+    return {name: value for name, value in tuning.items() if name not in os.environ}
+
+
+def cpu_environment(*, beside_accelerators: bool, ranks: int = 1) -> dict[str, str]:
+    """What makes a new vLLM process use the CPU, whatever else the host has.
+
+    `ranks` is how many such processes share the cores beside an accelerator.
+    """
     environment = {
         FORCE_CPU: KEEP_DTYPE if beside_accelerators else "1",
         "CUDA_VISIBLE_DEVICES": "-1",
         # A forked engine need not import vLLM again, which is most of a small model's start-up.
         START_METHOD: os.environ.get(START_METHOD, "fork"),
         **cpu_tuning(),
+        **(_beside_an_engine(ranks) if beside_accelerators else {}),
     }
     if find_spec("vllm_ascend"):  # It always claims the platform, and vLLM refuses two that do.
         environment["VLLM_PLUGINS"] = "afd"
