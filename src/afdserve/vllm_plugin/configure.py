@@ -22,7 +22,6 @@ UNSUPPORTED_FLAGS = {
     "enable_eplb": "FFN ranks hold fixed shards. For load, use --ffn-replicas instead",
     "enable_elastic_ep": "FFN ranks already join and leave without it",
     "enable_sleep_mode": "FFN ranks would keep their weights",
-    "enable_hc_sp": "sequence parallelism would bypass the FFN ranks' split of the tokens",
     "weight_transfer_config": "FFN ranks would keep the old weights",
 }
 UNSUPPORTED_SIZES = (
@@ -119,9 +118,8 @@ def adjust_config(vllm_config: VllmConfig) -> None:
             f"num_attention_ranks is {config.num_attention_ranks}, but this server has {ranks} "
             "(data-parallel size times tensor-parallel size). Correct it, or leave it out."
         )
-    passes = vllm_config.compilation_config.pass_config
-    if passes.enable_sp or passes.fuse_gemm_comms:
-        raise ConfigError("Sequence parallelism does not work with AFD. Turn enable_sp off.")
+    if switch := moved.sequence_parallelism(vllm_config):
+        raise ConfigError(f"Sequence parallelism does not work with AFD. Turn {switch} off.")
     if config.enable_dbo:
         _check_micro_batches(vllm_config)
     if config.connector == "collective" and not current_platform.is_cpu():

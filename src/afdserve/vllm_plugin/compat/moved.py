@@ -58,5 +58,12 @@ def returns_routed_experts(vllm_config: Any) -> bool:
     return bool(hook(owner, "enable_return_routed_experts"))
 
 
+def sequence_parallelism(vllm_config: Any) -> str | None:
+    """The setting that switches it on, if one does."""
+    passes, parallel = vllm_config.compilation_config.pass_config, vllm_config.parallel_config
+    switches = {"enable_sp": passes, "fuse_gemm_comms": passes, "enable_hc_sp": parallel}
+    return next((name for name, owner in switches.items() if getattr(owner, name, False)), None)
+
+
 def memory_utilization(cache: Any) -> float:
     return float(getattr(cache, "resolved_gpu_memory_utilization", cache.gpu_memory_utilization))
