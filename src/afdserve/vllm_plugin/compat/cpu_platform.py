@@ -20,6 +20,8 @@ class PlatformBase(CpuPlatform):
         """0.35 insists on Triton for x86, so it is not told the architecture."""
         platform = _AnyArchitecture if STANDALONE_RUNNER else cls
         CpuPlatform.check_and_update_config.__func__(platform, vllm_config)
+        if STANDALONE_RUNNER:
+            vllm_config.kernel_config.enable_jit_warmup = False  # There is no kernel to compile.
 
 
 class _AnyArchitecture(PlatformBase):
