@@ -1,0 +1,215 @@
+"""A `network` exchange over loopback beside a bare NIXL write and read, and how exchanges scale.
+
+The lanes, relay and FFN ranks are real, and the experts return their input. Every FFN rank and
+the bare peer has a process of its own.
+"""
+
+import argparse
+import contextlib
+import multiprocessing
+import os
+import statistics
+import time
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import psutil
+import torch
+
+from afdserve.config import DEFAULT_HOST, parse_config
+from afdserve.exchange import mailbox
+from afdserve.exchange.client import Exchange
+from afdserve.exchange.messages import Identity
+from afdserve.exchange.nixl_agent import Agent, Place, Run
+from afdserve.ffn.executor import EagerExecutor
+from afdserve.ffn.rank import FfnRank
+from afdserve.ports import reserve_ports
+
+IDENTITY = Identity("none", "bfloat16", None, 2048, 128, 8, ("first", "second"))
+STEP = 24
+"""Exchanges that are timed together, in one graph on a GPU."""
+ROUNDS = 15
+START_TIMEOUT_S = 300
+EXCHANGES = {
+    "local": {"connector": "local"},
+    "network": {"connector": "network"},
+    "network, FP8": {"connector": "network", "connector_extra_config": {"network_fp8": True}},
+}
+SEGMENTS = {
+    "as shipped": {"UCX_TCP_TX_SEG_SIZE": "8k", "UCX_TCP_RX_SEG_SIZE": "64k"},
+    "our segments": {},
+}
+TENFOLD_TOKENS = (10, 128, 400)
+REQUESTS = 200
+
+
+def serve(port, device):
+    torch.set_num_threads(1)
+    rank = FfnRank(parse_config({"port": port}), 0)
+    rank.identify(IDENTITY)
+    echo = [lambda hidden, ids, weights: hidden] * len(IDENTITY.layers)
+    if device.type == "cuda":
+        from afdserve.ffn.cuda_executor import CudaExecutor
+
+        executor = CudaExecutor(echo, range(IDENTITY.experts), IDENTITY, device)
+        executor.warm_up()
+        executor.capture()
+    else:
+        executor = EagerExecutor(echo, range(IDENTITY.experts), device)
+    rank.serve(executor, device)
+
+
+def bare_agents(tokens, device, *, passive):
+    """For each kind of SEGMENTS, an agent with a matrix to write and one to read."""
+    for segments in SEGMENTS.values():
+        with mock.patch.dict(os.environ, segments):
+            agent = Agent(None, DEFAULT_HOST, passive=passive)
+        memory = torch.ones(2, tokens * mailbox.row_bytes(IDENTITY), device=device).byte()
+        agent.register(memory)
+        yield agent, memory
+
+
+def bare_target(pipe, tokens, device):
+    agents = list(bare_agents(tokens, device, passive=True))
+    pipe.send([(agent.describe([memory]), list(map(Place.of, memory))) for agent, memory in agents])
+    with contextlib.suppress(EOFError):
+        pipe.recv()
+
+
+class Bare:
+    """A write and then a read, prepared once and polled flat out."""
+
+    def __init__(self, agent, memory, description, places):
+        self._memory, peer, runs = memory, agent.meet(description), [Run(0, 0, memory[0].nbytes)]
+        self._transfers = [
+            agent.prepare(operation, peer, runs, Place.of(here), there)
+            for operation, here, there in zip(("WRITE", "READ"), memory, places, strict=True)
+        ]
+
+    def __call__(self):
+        for transfer in self._transfers * STEP:
+            transfer.start()
+            while not transfer.done():
+                os.sched_yield()
+
+
+class Step:
+    def __init__(self, exchange, tokens):
+        self._exchange, self._graph = exchange, None
+        draw = torch.Generator().manual_seed(0)
+        hidden = torch.randn(tokens, IDENTITY.hidden_size, generator=draw).bfloat16()
+        weights, ids = torch.rand(tokens, IDENTITY.experts, generator=draw).topk(IDENTITY.top_k)
+        self._request = [part.to(exchange.device) for part in (hidden, ids.int(), weights)]
+        self.run(2)
+        if exchange.device.type == "cuda":
+            self._graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(self._graph):
+                self.run(STEP)
+
+    def run(self, count):
+        self._exchange.ring()
+        for turn in range(count):
+            self._answer = self._exchange.compute(turn % len(IDENTITY.layers), *self._request)
+
+    def __call__(self):
+        if self._graph is None:
+            self.run(STEP)
+        else:
+            self._exchange.ring()
+            self._graph.replay()
+            torch.cuda.synchronize()
+        self._exchange.check()
+
+    def error(self):
+        sent = self._request[0].float()
+        return float((self._answer - sent).norm() / sent.norm())
+
+
+def seconds(function, *args):
+    started = time.perf_counter()
+    function(*args)
+    return time.perf_counter() - started
+
+
+def interleaved(steps, rounds=ROUNDS):
+    """The median µs of one exchange for each step, after a round to warm up."""
+    samples = [[seconds(step) for step in steps.values()] for _ in range(1 + rounds)][1:]
+    medians = map(statistics.median, zip(*samples, strict=True))
+    return {name: median / STEP * 1e6 for name, median in zip(steps, medians, strict=True)}
+
+
+def compare(exchanges, bare, tokens):
+    steps = {name: Step(exchange, tokens) for name, exchange in exchanges.items()}
+    times = interleaved({**bare, **steps})
+    print(f"{f'{tokens} tokens':26}      µs", *(f"  x {name}" for name in SEGMENTS), "  error")
+    for name, time_us in times.items():
+        ratios = (f"{time_us / times[peer]:15.2f}" for peer in bare)
+        error = f"{steps[name].error():7.4f}" if name in steps else ""
+        print(f"{name:26} {time_us:7.0f}", *ratios, error)
+    for name, step in steps.items():
+        assert step.error() <= (0.04 if "FP8" in name else 0), f"{name} gave a wrong answer"
+
+
+def resident_mib():
+    """Of this process and all that it started."""
+    me = psutil.Process()
+    return sum(process.memory_info().rss for process in [me, *me.children()]) / 2**20
+
+
+def scale(name, exchange):
+    for tokens in TENFOLD_TOKENS:
+        few, many = interleaved({n: Step(exchange, n) for n in (tokens, 10 * tokens)}, 3).values()
+        print(
+            f"{name}: {tokens} tokens {few:.0f} µs, ten times as many {many:.0f} µs "
+            f"(x {many / few:.2f})"
+        )
+    step = Step(exchange, 128)
+    step()
+    first, before = seconds(step.run, REQUESTS), resident_mib()
+    total = first + seconds(step.run, 9 * REQUESTS)
+    print(
+        f"{name}: {REQUESTS} requests {first * 1e3:.0f} ms, ten times as many {total * 1e3:.0f} ms "
+        f"(x {total / first:.2f}); memory {before:.1f} MiB, then {resident_mib():.1f} MiB"
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+    parser.add_argument("--tokens", type=int, default=128)
+    args = parser.parse_args()
+    device = torch.device("cuda", 0) if args.device == "cuda" else torch.device("cpu")
+    torch.set_num_threads(1)
+    context = multiprocessing.get_context("spawn")
+    with contextlib.ExitStack() as stack:
+
+        def start(*call):
+            process = context.Process(target=call[0], args=call[1:])
+            process.start()
+            stack.callback(process.join)
+            stack.callback(process.kill)
+
+        pipe, far_end = context.Pipe()
+        start(bare_target, far_end, args.tokens, device)
+        exchanges, first_port = {}, stack.enter_context(reserve_ports(len(EXCHANGES)))
+        for port, (name, settings) in enumerate(EXCHANGES.items(), first_port):
+            start(serve, port, device)
+            config = {"port": port, "afd_process_group_timeout_s": START_TIMEOUT_S, **settings}
+            exchanges[name] = Exchange(parse_config(config), IDENTITY, 0, device)
+            stack.callback(exchanges[name].close)
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(Exchange.connect, exchanges.values()))
+        if not pipe.poll(START_TIMEOUT_S):
+            raise SystemExit("The bare NIXL peer did not start.")
+        pairs = zip(
+            SEGMENTS, bare_agents(args.tokens, device, passive=False), pipe.recv(), strict=True
+        )
+        bare = {f"bare NIXL, {name}": Bare(*here, *there) for name, here, there in pairs}
+        compare(exchanges, bare, args.tokens)
+        if device.type == "cpu":
+            for name in ("local", "network"):
+                scale(name, exchanges[name])
+
+
+if __name__ == "__main__":
+    main()
