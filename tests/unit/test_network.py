@@ -2,10 +2,11 @@
 
 import contextlib
 import json
-import os
 import signal
 import subprocess
 import sys
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
@@ -150,27 +151,51 @@ toy.main()
 """
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("thaws", [True, False])
-def test_a_read_that_outlives_its_link_touches_no_later_answer(thaws):
-    """A rank that thaws completes the read. One that does not costs the relay a restart."""
-    port = free_ports(2)
-    settings = {"connector": "network", "connector_extra_config": {"peer_timeout_s": 3}}
-    with ThreadPoolExecutor() as pool, Deployment(port=port, **settings) as d:
+@pytest.fixture
+def stuck_read():
+    """A deployment, its frozen FFN process, an attention rank, and the request being read."""
+    settings = {"connector": "network", "connector_extra_config": {"peer_timeout_s": 5}}
+    with ThreadPoolExecutor() as pool, Deployment(**settings) as d:
         script = [sys.executable, "-c", FREEZES_BEFORE_ITS_SECOND_ANSWER_IS_READ]
         ffn = d.enter_context(subprocess.Popen([*script, json.dumps(d.settings), "0", "cpu"]))
         d.callback(ffn.kill)
         exchange = d.attention()
-        link, relay = exchange.links[0], exchange.relay._running[0]
         assert_answers(exchange, 3)
-        waiting = pool.submit(assert_answers, exchange, 300, 1)
+        waiting = pool.submit(assert_answers, exchange, 3000, 1)
         eventually(lambda: psutil.Process(ffn.pid).status() == psutil.STATUS_STOPPED)
-        eventually(lambda: not link.attached)
-        if not thaws:
-            link.endpoint = d.ffn(port=port + 1).listener.endpoint
-            waiting.result(120)
-        os.kill(ffn.pid, signal.SIGCONT)
-        waiting.result(120)
-        for seed in range(2, 30):
-            assert_answers(exchange, 300, seed)
-        assert relay.poll() == (None if thaws else 1)
+        time.sleep(1)
+        yield d, ffn, exchange, waiting
+
+
+@pytest.mark.slow
+def test_the_relay_outlives_a_read_that_ends_after_its_link(stuck_read):
+    _, ffn, exchange, waiting = stuck_read
+    relay = exchange.relay._running[0]
+    eventually(lambda: not exchange.links[0].attached)
+    ffn.send_signal(signal.SIGCONT)
+    waiting.result(120)
+    assert_answers(exchange, 300, seed=2)
+    assert relay.poll() is None
+
+
+@pytest.mark.slow
+def test_a_late_read_does_not_overwrite_the_answer_of_a_replacement(stuck_read):
+    deployment, ffn, exchange, waiting = stuck_read
+    relay, box = exchange.relay._running[0], exchange.mailboxes[0][0]
+    exchange.links[0].endpoint = deployment.ffn(port=free_ports()).listener.endpoint
+    waiting.result(120)
+    assert_answers(exchange, 300, seed=2)
+    before = box.payload.data.clone()
+    ffn.send_signal(signal.SIGCONT)
+    time.sleep(2)
+    assert box.payload.data.equal(before)
+    assert relay.poll() == 1
+
+
+@pytest.mark.slow
+def test_an_ffn_rank_outlives_an_attention_rank_that_leaves_during_a_read(stuck_read):
+    deployment, ffn, exchange, _ = stuck_read
+    threading.Timer(0.3, ffn.send_signal, [signal.SIGCONT]).start()
+    exchange.close()
+    time.sleep(2)
+    assert ffn.poll() is None and not deployment.status().unserved_shards

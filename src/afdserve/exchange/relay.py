@@ -5,6 +5,7 @@ both transports. It is a process and not a thread because loading a CUDA module 
 thread of a process until its streams drain, and a stream that waits for the relay never would.
 """
 
+import contextlib
 import socket
 import subprocess
 import sys
@@ -17,6 +18,9 @@ from afdserve.exchange.messages import Identity
 from afdserve.logs import log
 
 PROGRAM = "afdserve.exchange.relay_process"
+FINISH_S = 1.0
+"""How long a relay may outlive its rank to finish its transfers. Over TCP, UCX aborts a process
+that cannot send the reply to a read, and that process would be the FFN rank."""
 
 
 class Job(msgspec.Struct):
@@ -61,5 +65,7 @@ class Relay:
         if running is not None:
             process, jobs = running
             jobs.close()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(FINISH_S)
             process.kill()
             process.wait()

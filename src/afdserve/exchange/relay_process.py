@@ -26,7 +26,7 @@ from afdserve.exchange.messages import (
     Refusal,
 )
 from afdserve.exchange.nixl_agent import Agent, Place
-from afdserve.exchange.relay import Job
+from afdserve.exchange.relay import FINISH_S, Job
 from afdserve.exchange.route import CPU, ExactPayload, Fp8Payload, Mirror, Route
 from afdserve.logs import log
 from afdserve.placement import shard_experts
@@ -53,6 +53,10 @@ class Peer:
     @property
     def transferring(self) -> bool:
         return any(route.transfer for route in self._routes)
+
+    def still_moving(self) -> bool:
+        """Push the transfers on and start no other. Returns whether one has yet to end."""
+        return any(route.transfer and route.transfer.moving() for route in self._routes)
 
     def advance(self, readable: set[int]) -> bool:
         """Returns whether a request moved on."""
@@ -128,7 +132,7 @@ class Peer:
 
         NIXL cannot cancel one: it goes on when a cut link heals or a frozen rank thaws.
         """
-        if any(route.transfer and route.transfer.moving() for route in self._routes):
+        if self.still_moving():
             return False
         for route in self._routes:
             self._cleanup.callback(route.release)
@@ -206,6 +210,11 @@ class RelayProcess:
             else:
                 timeout = pacer.timeout(polled=any(peer.polled for peer in self._peers))
 
+    def finish(self) -> None:
+        deadline, peers = time.monotonic() + FINISH_S, self._peers + self._lost
+        while any(peer.still_moving() for peer in peers) and time.monotonic() < deadline:
+            os.sched_yield()
+
 
 def main() -> None:
     faulthandler.enable()
@@ -213,7 +222,9 @@ def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     torch.set_num_threads(1)
-    RelayProcess(socket.socket(fileno=0)).run()
+    process = RelayProcess(socket.socket(fileno=0))
+    process.run()
+    process.finish()
     os._exit(0)
 
 
