@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from afdserve import __version__, doctor
+from afdserve.bench import command as bench
 from afdserve.config import KEY_ALIASES, parse_config, parse_devices
 from afdserve.errors import AfdError, ConfigError, report
 from afdserve.launch.commands import without_flags
@@ -125,6 +126,10 @@ def build_parser() -> Parser:
     plan = commands.add_parser("plan", help="project whether AFD pays, and at which ratio")
     plan.set_defaults(run=lambda args, flags: planner.run(args), passes_flags=False)
     planner.add_arguments(plan)
+
+    measure = commands.add_parser("bench", help="measure a role beside vLLM, on this host")
+    measure.set_defaults(run=bench.run)
+    bench.add_arguments(measure)
     return parser
 
 
@@ -231,7 +236,7 @@ def main(arguments: list[str] | None = None) -> int:
         args, flags = parser.parse_known_args(_join_lists(written))
         if flags and not args.passes_flags:
             parser.error(f"unrecognized arguments: {' '.join(flags)}")
-        if args.passes_flags and written[1] != args.model and flags:
+        if flags and args.model not in (None, written[1 + (args.run is bench.run)]):
             parser.error("give the model before any flag")
         return int(args.run(args, flags))
     except AfdError as error:

@@ -9,13 +9,13 @@ import threading
 import pytest
 import torch
 
+from afdserve.devices import nccl_on_one_card
 from afdserve.errors import ExchangeError
 from tests import toy
 from tests.toy import Deployment, assert_answers, eventually
 
 pytestmark = pytest.mark.gpu
 GPU = torch.device("cuda", 0)
-ONE_CARD_NCCL = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
 
 
 class Step:
@@ -64,10 +64,10 @@ def test_graphs_and_eager_batches_share_a_lane(connector, ffn_device):
 
 @pytest.mark.parametrize("ffn_device", ["cuda:0", "cpu"])
 def test_collective(monkeypatch, ffn_device):
-    for name, value in {**ONE_CARD_NCCL, "NCCL_HOSTID": "attention"}.items():
+    for name, value in nccl_on_one_card("attention").items():
         monkeypatch.setenv(name, value)
     with Deployment(connector="collective") as d:
-        d.ffn_process(0, ffn_device, NCCL_HOSTID="ffn")
+        d.ffn_process(0, ffn_device, **nccl_on_one_card("ffn"))
         exchange = d.attention(device=GPU, lanes=2)
         assert exchange.links[0].attached.backend == ("Gloo" if ffn_device == "cpu" else "NCCL")
         for seed, tokens in enumerate((1, 37, 5, 2000)):

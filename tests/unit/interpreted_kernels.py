@@ -6,6 +6,7 @@ It is a process of its own because Triton chooses the interpreter as kernels are
 import ctypes
 
 import torch
+from triton.runtime import interpreter
 
 from afdserve.exchange import mailbox
 from afdserve.exchange.cuda_lane import CudaLane
@@ -14,6 +15,7 @@ from afdserve.exchange.mailbox import Mailbox
 from afdserve.ffn.cuda_executor import CudaExecutor
 from afdserve.placement import shard_experts
 from tests import toy
+from tests.unit import fused_cases
 
 SHARDS = 2
 
@@ -55,7 +57,21 @@ def answer(lane, tokens):
     return out
 
 
+def convert_with_torch(values, source, target, rounding):
+    """The interpreter's own conversion drops the carry when it rounds up, and has no subnormals."""
+    types = {"fp8e4nv": torch.float8_e4m3fn, "fp16": torch.float16, "fp32": torch.float32}
+    raw = torch.from_numpy(values.copy()).view(types[source.name])
+    return raw.to(types[target.name]).view(torch.uint8).numpy()
+
+
+def check_fused_experts():
+    interpreter._convert_float = convert_with_torch
+    fused_cases.check("fp16", toy.CPU, (1, 30, 3), 40, hidden=128, width=64)
+    fused_cases.check("fp8", toy.CPU, (1, 4), 8, rows="fp16")
+
+
 def main():
+    check_fused_experts()
     executors = [executor(shard) for shard in range(SHARDS)]
     one, other = InterpretedLane(), InterpretedLane()
 

@@ -46,6 +46,14 @@ def unpin(host: torch.Tensor) -> None:
     _call("cuMemHostUnregister", host.data_ptr())
 
 
+def lies_on(address: int, device: torch.device) -> bool:
+    """Whether `address` is in `device`'s own memory, not the host's or another GPU's."""
+    names = driver.CUpointer_attribute
+    _, kind = driver.cuPointerGetAttribute(names.CU_POINTER_ATTRIBUTE_MEMORY_TYPE, address)
+    _, index = driver.cuPointerGetAttribute(names.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, address)
+    return bool(kind == driver.CUmemorytype.CU_MEMORYTYPE_DEVICE and index == device.index)
+
+
 def wait_for_value(address: int, value: int) -> None:
     """Hold the current stream, with no kernel running, until an int32 equals `value`."""
     stream = torch.cuda.current_stream().cuda_stream

@@ -8,6 +8,7 @@ import torch
 import triton
 import triton.language as tl
 
+from afdserve.early_launch import after_previous, early_launch
 from afdserve.exchange import mailbox
 from afdserve.exchange.doorbell import Doorbell
 from afdserve.exchange.lane import Lane
@@ -28,7 +29,10 @@ ROUTING_BLOCK = tl.constexpr(1024)
 
 
 @triton.jit(do_not_specialize=["first"])
-def _copy_rows(hidden, lane_hidden, first, H: tl.constexpr, BLOCK_H: tl.constexpr):  # type: ignore[no-untyped-def]
+def _copy_rows(  # type: ignore[no-untyped-def]
+    hidden, lane_hidden, first, H: tl.constexpr, BLOCK_H: tl.constexpr, EARLY: tl.constexpr
+):
+    after_previous(EARLY)
     row, h = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_H)
     tl.store(lane_hidden + row * H + h, tl.load(hidden + (first + row) * H + h, h < H), h < H)
 
@@ -36,7 +40,7 @@ def _copy_rows(hidden, lane_hidden, first, H: tl.constexpr, BLOCK_H: tl.constexp
 @triton.jit(do_not_specialize=["layer", "first", "rows", "tokens"])
 def _publish(  # type: ignore[no-untyped-def]
     ids, weights, lane_ids, lane_weights, request, wake, state, layer, first, rows, tokens,
-    K: tl.constexpr, SHARDS: tl.constexpr, BLOCK_SHARDS: tl.constexpr,
+    K: tl.constexpr, SHARDS: tl.constexpr, BLOCK_SHARDS: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     padding = tl.load(state + PADDING)
     real = tl.where((padding >> 32) == tokens, padding & 0x7FFFFFFF, tokens)
@@ -53,6 +57,7 @@ def _publish(  # type: ignore[no-untyped-def]
     shard = tl.arange(0, BLOCK_SHARDS)
     tl.store(wake + shard, 0, shard < SHARDS)
 
+    after_previous(EARLY)
     # A system-wide fence, so that whoever sees the request sees all of its rows.
     tl.debug_barrier()
     tl.atomic_xchg(state + FENCE, word, sem="acq_rel", scope="sys")
@@ -62,8 +67,10 @@ def _publish(  # type: ignore[no-untyped-def]
 
 @triton.jit
 def _choose_slots(  # type: ignore[no-untyped-def]
-    stamp, holds, fault, state, SHARDS: tl.constexpr, SLOTS: tl.constexpr, BLOCK_SLOTS: tl.constexpr
-):
+    stamp, holds, fault, state,
+    SHARDS: tl.constexpr, SLOTS: tl.constexpr, BLOCK_SLOTS: tl.constexpr, EARLY: tl.constexpr,
+):  # fmt: skip
+    after_previous(EARLY)
     slots = tl.arange(0, BLOCK_SLOTS)
     stamps = tl.load(stamp + slots, slots < SLOTS, other=0, volatile=True)
     shards = tl.load(holds + slots, slots < SLOTS, other=-1, volatile=True)
@@ -78,12 +85,13 @@ def _choose_slots(  # type: ignore[no-untyped-def]
 def _combine(  # type: ignore[no-untyped-def]
     out, ids, answers, state, first,
     H: tl.constexpr, K: tl.constexpr, SHARDS: tl.constexpr, EXPERTS: tl.constexpr,
-    CAPACITY: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_K: tl.constexpr,
+    CAPACITY: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_K: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     row, h, k = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_H), tl.arange(0, BLOCK_K)
     sent = row < (tl.load(state + LAST_REQUEST) & TOKEN_MASK)
     experts = tl.load(ids + (first + row) * K + k, (k < K) & sent, other=-1)
     total = tl.zeros([BLOCK_H], tl.float32)
+    after_previous(EARLY)
     for shard in tl.static_range(SHARDS):
         slot = tl.load(state + CHOSEN + shard)
         low, high = shard * EXPERTS // SHARDS, (shard + 1) * EXPERTS // SHARDS
@@ -118,6 +126,7 @@ class CudaLane(Lane):
         self._stamp = words(mailbox.STAMP_AT, torch.int64)
         self._block = triton.next_power_of_2(box.identity.hidden_size)
         self._posted: tuple[int, torch.Tensor, int] | None = None
+        self._early = early_launch(device)
 
     def set_padding(self, tokens: int, real: int) -> None:
         padding = (tokens, real) if real < tokens else (0, 0)
@@ -135,12 +144,12 @@ class CudaLane(Lane):
     ) -> None:
         identity = self.box.identity
         _copy_rows[(len(rows),)](
-            hidden, self._hidden, rows.start, identity.hidden_size, self._block
+            hidden, self._hidden, rows.start, identity.hidden_size, self._block, **self._early
         )
         _publish[(1,)](
             ids, weights, self._ids, self._weights, self._request, self._wake, self._state,
             layer, rows.start, len(rows), len(hidden),
-            identity.top_k, self._shards, triton.next_power_of_2(self._shards),
+            identity.top_k, self._shards, triton.next_power_of_2(self._shards), **self._early,
         )  # fmt: skip
         self._posted = (layer, ids, rows.start)
 
@@ -150,9 +159,11 @@ class CudaLane(Lane):
         for shard in range(self._shards):
             self._hold_stream(self._wake.data_ptr() + 4 * shard, mailbox.wake_value(layer))
         box, identity = self.box, self.box.identity
+        after_wait = self._early | {"launch_pdl": False}  # Nothing may overtake a stream wait.
         _choose_slots[(1,)](
             self._stamp, self._holds, self._fault, self._state,
             self._shards, box.slots, triton.next_power_of_2(box.slots), num_warps=1,
+            **after_wait,
         )  # fmt: skip
         if self._halts:
             self._hold_stream(self._fault.data_ptr(), 0)
@@ -160,6 +171,7 @@ class CudaLane(Lane):
             out, ids, self._answers, self._state, first, identity.hidden_size, identity.top_k,
             self._shards, identity.experts, box.tokens,
             self._block, triton.next_power_of_2(identity.top_k),
+            **(after_wait if self._halts else self._early),
         )  # fmt: skip
 
     def _hold_stream(self, address: int, value: int) -> None:

@@ -1,4 +1,4 @@
-"""The FFN rank on a GPU: one graph replay gathers from the lanes, computes and answers.
+"""The FFN rank on a GPU: one graph replay reads the lanes, computes and answers.
 
 A graph is captured for each layer and bucket of token counts. It holds no lane's address: the
 host writes a table of the batch's requests to pinned memory, and the graph's first kernel reads
@@ -6,6 +6,8 @@ it. So lanes come and go without capturing again.
 """
 
 import bisect
+import functools
+import struct
 from collections import deque
 from collections.abc import Sequence
 
@@ -13,159 +15,106 @@ import torch
 import triton
 import triton.language as tl
 
+from afdserve.early_launch import after_previous
+from afdserve.exchange import mailbox
 from afdserve.exchange.inbox import Request
-from afdserve.exchange.mailbox import dtype_of
 from afdserve.exchange.memory import HostRegion
 from afdserve.exchange.messages import Identity
+from afdserve.experts.batch import COLUMNS, FAR, ROWS, Batch
+from afdserve.experts.fused import FusedExperts
 from afdserve.ffn.executor import MAX_BATCH_TOKENS, Executor, ExpertLayer
-from afdserve.ffn.scheduler import MAX_BATCH_REQUESTS
 
 BUCKETS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024)
 """Token counts with graphs. A larger batch runs long enough to hide its launches."""
 IN_FLIGHT = 2
 """One batch runs while the next is queued; deciding any earlier would merge fewer requests."""
 
-# A table has a row for each request, with these columns.
-SERIAL, START, STOP, HIDDEN, IDS, WEIGHTS, ANSWER, STAMP_AT, STAMP, WAKE_AT, WAKE = (
-    tl.constexpr(column) for column in range(11)
-)
-COLUMNS = tl.constexpr(16)
-ROWS = tl.constexpr(MAX_BATCH_REQUESTS)
+# The table's columns after the batch's own are those of a `Signal`.
+STAMP_AT, STAMP, WAKE_AT, WAKE = (tl.constexpr(FAR.value + 1 + field) for field in range(4))
+ROW = struct.Struct(f"{WAKE.value + 1}q{8 * (COLUMNS.value - WAKE.value - 1)}x")
+TABLE_BYTES = ROWS.value * ROW.size
 TABLES = tl.constexpr(IN_FLIGHT)
-ROUTING_TOKENS = tl.constexpr(32)
 NO_SIGNAL = (0, 0, 0, 0)
+CONTROL_PAGE = tl.constexpr(mailbox.ROUTING_AT)
+REQUEST_AT = tl.constexpr(mailbox.REQUEST_AT)
 
 
 @triton.jit
-def _fetch(tables, table, completed):  # type: ignore[no-untyped-def]
-    """Copy this batch's table from the host, blanking rows left over from earlier batches."""
-    serial = tl.load(completed) + 1
-    rows = tl.arange(0, ROWS)[:, None] * COLUMNS
-    cells = rows + tl.arange(0, COLUMNS)[None, :]
-    source = tables + (serial % TABLES) * ROWS * COLUMNS
-    current = tl.load(source + rows + SERIAL, volatile=True) == serial
-    tl.store(table + cells, tl.where(current, tl.load(source + cells, volatile=True), 0))
+def _fetch(tables, table, completed, EARLY: tl.constexpr):  # type: ignore[no-untyped-def]
+    """Copy this batch's table from the host, each word once and in wide reads."""
+    after_previous(EARLY)
+    cells = tl.arange(0, ROWS * COLUMNS)
+    source = tables + (tl.load(completed) + 1) % TABLES * (ROWS * COLUMNS)
+    tl.store(table + cells, tl.load(source + cells, cache_modifier=".cv"))
 
 
 @triton.jit
-def _locate(table, token):  # type: ignore[no-untyped-def]
-    """Whether a request owns `token`, that request's row of the table, and the token's place."""
-    rows = tl.arange(0, ROWS) * COLUMNS
-    owns = (tl.load(table + rows + START) <= token) & (token < tl.load(table + rows + STOP))
-    found = tl.max(tl.where(owns, rows, -1))
-    entry = table + tl.maximum(found, 0)
-    return found >= 0, entry, token - tl.load(entry + START)
-
-
-@triton.jit(do_not_specialize=["tokens"])
-def _gather_routing(  # type: ignore[no-untyped-def]
-    table, ids, weights, load, tokens,
-    K: tl.constexpr, FIRST: tl.constexpr, COUNT: tl.constexpr, BLOCK_K: tl.constexpr,
-):  # fmt: skip
-    """Routing is in host memory, so it is read for many tokens at once, in few transactions."""
-    token = tl.program_id(0).to(tl.int64) * ROUTING_TOKENS + tl.arange(0, ROUTING_TOKENS)[:, None]
-    rows, k = tl.arange(0, ROWS)[None, :] * COLUMNS, tl.arange(0, BLOCK_K)[None, :]
-    owns = (tl.load(table + rows + START) <= token) & (token < tl.load(table + rows + STOP))
-    found = tl.max(tl.where(owns, rows, -1), axis=1)[:, None]
-    entry, real = table + tl.maximum(found, 0), (found >= 0) & (k < K)
-    at = (token - tl.load(entry + START)) * K + k
-    expert = tl.load(tl.load(entry + IDS).to(tl.pointer_type(tl.int32)) + at, real, other=-1)
-    weight = tl.load(tl.load(entry + WEIGHTS).to(tl.pointer_type(tl.float32)) + at, real, other=0.0)
-    held, inside = (expert >= FIRST) & (expert < FIRST + COUNT), (token < tokens) & (k < K)
-    tl.store(ids + token * K + k, tl.where(held, expert - FIRST, COUNT), inside)
-    tl.store(weights + token * K + k, tl.where(held, weight, 0.0), inside)
-    tl.atomic_add(load + (expert - FIRST), 1, held, sem="relaxed")
-
-
-@triton.jit
-def _gather_rows(  # type: ignore[no-untyped-def]
-    table, hidden, ids,
-    H: tl.constexpr, K: tl.constexpr, COUNT: tl.constexpr,
-    BLOCK_H: tl.constexpr, BLOCK_K: tl.constexpr,
-):  # fmt: skip
-    token, h, k = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_H), tl.arange(0, BLOCK_K)
-    _, entry, row = _locate(table, token)
-    needed = tl.min(tl.load(ids + token * K + k, k < K, other=COUNT)) < COUNT
-    lane_hidden = tl.multiple_of(tl.load(entry + HIDDEN).to(hidden.dtype), 16)
-    values = tl.load(lane_hidden + row * H + h, needed & (h < H), other=0.0)
-    tl.store(hidden + token * H + h, values, h < H)
-
-
-@triton.jit
-def _scatter(table, answers, H: tl.constexpr, BLOCK_H: tl.constexpr):  # type: ignore[no-untyped-def]
-    token = tl.program_id(0).to(tl.int64)
-    real, entry, row = _locate(table, token)
-    h = tl.arange(0, BLOCK_H)
-    lane_answer = tl.multiple_of(tl.load(entry + ANSWER).to(answers.dtype), 16)
-    tl.store(lane_answer + row * H + h, tl.load(answers + token * H + h, h < H), real & (h < H))
-
-
-@triton.jit
-def _announce(table, completed, completed_on_host):  # type: ignore[no-untyped-def]
+def _announce(table, completed, completed_on_host, EARLY: tl.constexpr):  # type: ignore[no-untyped-def]
     """Stamp, then wake. Each system-wide atomic is there as a fence between the stores."""
     entries = table + tl.arange(0, ROWS) * COLUMNS
-    stamp_at, wake_at = tl.load(entries + STAMP_AT), tl.load(entries + WAKE_AT)
+    stamp_at, stamp = tl.load(entries + STAMP_AT), tl.load(entries + STAMP)
+    wake_at, wake = tl.load(entries + WAKE_AT), tl.load(entries + WAKE).to(tl.int32)
+    after_previous(EARLY)
+    # A lane that has moved on, because a replica answered first, must not be woken.
+    request_at = (stamp_at - stamp_at % CONTROL_PAGE + REQUEST_AT).to(tl.pointer_type(tl.int64))
+    request = tl.load(request_at, stamp_at != 0, other=-1, volatile=True)
     serial = tl.atomic_add(completed, 1, sem="acq_rel", scope="sys") + 1
     tl.debug_barrier()
-    tl.store(stamp_at.to(tl.pointer_type(tl.int64)), tl.load(entries + STAMP), stamp_at != 0)
+    tl.store(stamp_at.to(tl.pointer_type(tl.int64)), stamp, stamp_at != 0)
     tl.debug_barrier()
     tl.atomic_xchg(completed, serial, sem="acq_rel", scope="sys")
     tl.debug_barrier()
-    wake = tl.load(entries + WAKE).to(tl.int32)
-    tl.store(wake_at.to(tl.pointer_type(tl.int32)), wake, wake_at != 0)
+    tl.store(wake_at.to(tl.pointer_type(tl.int32)), wake, request == stamp)
     tl.store(completed_on_host, serial)
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_far(address: int, device: torch.device) -> bool:
+    """Far rows are copied once, as the kernels read each many times. Either way is correct."""
+    if device.type != "cuda":
+        return False
+    from afdserve.exchange.cuda import lies_on
+
+    return not lies_on(address, device)
 
 
 class CudaExecutor(Executor):
     def __init__(
         self,
-        layers: Sequence[ExpertLayer],
+        layers: Sequence[ExpertLayer | FusedExperts],
         experts: range,
         identity: Identity,
         device: torch.device,
     ) -> None:
-        self._layers, self._experts, self._identity = layers, experts, identity
-        cells = MAX_BATCH_REQUESTS * COLUMNS.value
-        self._region = HostRegion(8 * (IN_FLIGHT * cells + 1))
-        on_host = self._region.data.view(torch.int64).numpy()
+        self._layers, self._device = layers, device
+        self._batch = Batch(
+            experts, identity.hidden_size, identity.top_k, mailbox.dtype_of(identity),
+            MAX_BATCH_TOKENS, device,
+        )  # fmt: skip
+        self._region = HostRegion(IN_FLIGHT * TABLE_BYTES + 8)
         on_device = self._region.on(device).view(torch.int64)
-        self._tables_on_host = on_host[:-1].reshape(IN_FLIGHT, MAX_BATCH_REQUESTS, -1)
         self._completed_count = self._region.view[-8:].cast("q")
         self._tables, self._completed_on_host = on_device[:-1], on_device[-1:]
-        with device:
-            self._table = torch.zeros(cells, dtype=torch.int64)
-            self._completed = torch.zeros(1, dtype=torch.int64)
-            self._load = torch.zeros(len(experts), dtype=torch.int64)
-            self._hidden = torch.zeros(
-                MAX_BATCH_TOKENS, identity.hidden_size, dtype=dtype_of(identity)
-            )
-            self._ids = torch.zeros(MAX_BATCH_TOKENS, identity.top_k, dtype=torch.int32)
-            self._weights = torch.zeros(MAX_BATCH_TOKENS, identity.top_k, dtype=torch.float32)
+        self._completed = torch.zeros(1, dtype=torch.int64, device=device)
         self._graphs: dict[tuple[int, int], torch.cuda.CUDAGraph] = {}
         self._started = 0
         self._in_flight: deque[tuple[int, list[Request]]] = deque()
 
     def _launch(self, layer: int, tokens: int) -> None:
-        size, top_k = self._identity.hidden_size, self._identity.top_k
-        block = triton.next_power_of_2(size)
-        hidden, ids, weights = self._hidden[:tokens], self._ids[:tokens], self._weights[:tokens]
-        _fetch[(1,)](self._tables, self._table, self._completed)
-        first, count, block_k = (
-            self._experts.start,
-            len(self._experts),
-            triton.next_power_of_2(top_k),
+        batch, experts = self._batch, self._layers[layer]
+        _fetch[(1,)](self._tables, batch.table, self._completed, num_warps=8, **batch.early)
+        if isinstance(experts, FusedExperts):
+            experts.serve(batch, tokens)
+        else:
+            batch.through(experts, tokens)
+        _announce[(1,)](
+            batch.table, self._completed, self._completed_on_host, num_warps=1, **batch.early
         )
-        _gather_routing[(triton.cdiv(tokens, ROUTING_TOKENS.value),)](
-            self._table, ids, weights, self._load, tokens, top_k, first, count, block_k
-        )
-        _gather_rows[(tokens,)](self._table, hidden, ids, size, top_k, count, block, block_k)
-        answers = self._layers[layer](hidden, ids, weights).contiguous()
-        _scatter[(tokens,)](self._table, answers, size, block)
-        _announce[(1,)](self._table, self._completed, self._completed_on_host, num_warps=1)
 
     def warm_up(self) -> None:
         """Compile every kernel and size every workspace, on empty batches."""
-        sizes = [(0, tokens) for tokens in (MAX_BATCH_TOKENS, *BUCKETS)]
+        doubled = [size for size in (2048, 4096) if size < MAX_BATCH_TOKENS]
+        sizes = [(0, tokens) for tokens in (MAX_BATCH_TOKENS, *doubled, *BUCKETS)]
         for layer, tokens in sizes + [(layer, 1) for layer in range(len(self._layers))]:
             self._started += 1
             self._launch(layer, tokens)
@@ -188,16 +137,18 @@ class CudaExecutor(Executor):
         table, tokens = [], 0
         for request in batch:
             hidden, ids, weights, answer = request.rows
+            address = hidden.data_ptr()
             table.append(
-                (
-                    self._started, tokens, tokens + request.tokens, hidden.data_ptr(),
-                    ids.data_ptr(), weights.data_ptr(), answer.data_ptr(),
+                ROW.pack(
+                    tokens, tokens + request.tokens, address, ids.data_ptr(), weights.data_ptr(),
+                    answer.data_ptr(), _is_far(address, self._device),
                     *(request.signal or NO_SIGNAL),
                 )
             )  # fmt: skip
             request.signalled = True
             tokens += request.tokens
-        self._tables_on_host[self._started % IN_FLIGHT, : len(table), : len(table[0])] = table
+        at = self._started % IN_FLIGHT * TABLE_BYTES
+        self._region.view[at : at + TABLE_BYTES] = b"".join(table).ljust(TABLE_BYTES, b"\0")
         layer = batch[0].layer
         if tokens <= BUCKETS[-1] and self._graphs:
             self._graphs[layer, BUCKETS[bisect.bisect_left(BUCKETS, tokens)]].replay()
@@ -213,7 +164,7 @@ class CudaExecutor(Executor):
         return finished
 
     def expert_load(self) -> dict[str, int]:
-        return dict(zip(map(str, self._experts), self._load.tolist(), strict=True))
+        return dict(zip(map(str, self._batch.experts), self._batch.load.tolist(), strict=True))
 
     @property
     def has_room(self) -> bool:

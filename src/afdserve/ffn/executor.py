@@ -15,6 +15,7 @@ ExpertLayer = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
 """(hidden, ids, weights) -> the weighted sum over one shard's experts, [tokens, hidden_size].
 
 Ids count from the shard's first expert. The id one past its last marks an expert held elsewhere.
+The arguments may be the lane's own memory, and must not be written.
 """
 
 
@@ -43,6 +44,11 @@ class Executor(ABC):
         return False
 
 
+def _joined(batch: list[Request], part: int, device: torch.device) -> torch.Tensor:
+    rows = [request.rows[part][: request.tokens].to(device) for request in batch]
+    return torch.cat(rows) if rows[1:] else rows[0]
+
+
 class EagerExecutor(Executor):
     """Computes on the calling thread, with any torch device."""
 
@@ -55,21 +61,22 @@ class EagerExecutor(Executor):
         return dict(zip(map(str, self._experts), self._load[:-1].tolist(), strict=True))
 
     def start(self, batch: list[Request]) -> None:
-        # `cat` copies, so a peer that rewrites its lane cannot change ids once they are checked.
-        hidden, ids, weights = (
-            torch.cat([request.rows[part][: request.tokens].to(self._device) for request in batch])
-            for part in range(3)
-        )
+        # Decoding calls this for every layer with cold caches, so each torch operator counts.
+        hidden, chosen, weights = (_joined(batch, part, self._device) for part in range(3))
         count = len(self._experts)
-        held = (ids >= self._experts.start) & (ids < self._experts.stop)
-        if held.any():
-            ids = torch.where(held, ids - self._experts.start, count)
-            self._load += np.bincount(ids.cpu().numpy().ravel(), minlength=count + 1)
-            answers = self._layers[batch[0].layer](hidden, ids, weights)
+        # A copy, so a peer that rewrites its lane cannot change ids once they are checked.
+        ids = chosen.numpy(force=True) - self._experts.start
+        ids[(ids < 0) | (ids > count)] = count
+        load = np.bincount(ids.ravel(), minlength=count + 1)
+        if load[count] < ids.size:
+            self._load += load
+            layer = self._layers[batch[0].layer]
+            answers = layer(hidden, torch.from_numpy(ids).to(self._device), weights)
         else:
             answers = torch.zeros_like(hidden)
-        for request, answer in zip(batch, answers.split([r.tokens for r in batch]), strict=True):
-            request.rows.answer[: request.tokens].copy_(answer)
+        parts = answers.split([r.tokens for r in batch]) if batch[1:] else [answers]
+        for request, answer in zip(batch, parts, strict=True):
+            request.rows.answer[: request.tokens] = answer
         self._finished += batch
 
     def finished(self) -> list[Request]:

@@ -9,7 +9,7 @@ from afdserve.errors import ConfigError
 from afdserve.plan.costs import GPUS, Costs
 from afdserve.plan.layouts import Layout, Search
 from afdserve.plan.plot import sweep_svg
-from afdserve.plan.shape import read_config, shape_of
+from afdserve.plan.shape import model_source, read_config, shape_of
 
 PLAN_VERSION = 1
 MAX_GPUS = 1024
@@ -50,9 +50,8 @@ def verdict(split: list[Layout], plain: list[Layout]) -> tuple[str, Layout | Non
 
 
 def _launch_line(args: argparse.Namespace, layout: Layout) -> str:
-    model = Path(args.model).parent if Path(args.model).is_file() else args.model
-    command = "afd" if layout.ffn else "vllm"
-    return f"{command} serve {shlex.quote(str(model))} {layout.flags} --max-num-seqs {layout.batch}"
+    command, model = "afd" if layout.ffn else "vllm", shlex.quote(model_source(args.model))
+    return f"{command} serve {model} {layout.flags} --max-num-seqs {layout.batch}"
 
 
 def _print_table(layouts: list[Layout]) -> None:

@@ -82,12 +82,15 @@ class Costs:
         each_layer = LAYER_S + LAYER_TOKEN_S * batch / tp + reduce
         return dense + self._kernel_s(read, flops, 2) + shape.layers * each_layer
 
+    def touched(self, tokens: float, experts: float) -> float:
+        """How many of `experts` get a token, when `tokens` are routed uniformly over all."""
+        return float(experts * (1 - (1 - self.shape.top_k / self.shape.experts) ** tokens))
+
     def experts_s(self, tokens: float, experts: float) -> float:
         """One layer on a GPU that holds `experts`, when `tokens` are routed uniformly over all."""
         shape = self.shape
         chosen = shape.top_k / shape.experts
-        touched = experts * (1 - (1 - chosen) ** tokens)
-        read = touched * shape.expert_parameters * shape.weight_bytes
+        read = self.touched(tokens, experts) * shape.expert_parameters * shape.weight_bytes
         flops = 2 * tokens * chosen * experts * shape.expert_parameters
         return EXPERT_CALL_S + self._kernel_s(read, flops, shape.weight_bytes)
 

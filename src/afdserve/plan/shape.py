@@ -19,8 +19,7 @@ class Shape:
     expert_layers: int
     experts: int
     top_k: int
-    expert_parameters: int
-    """Of one expert in one layer."""
+    expert_width: int
     dense_parameters: int
     """Of all layers, less the routed experts."""
     embedding_parameters: int
@@ -35,6 +34,16 @@ class Shape:
     """For one query against one cached token in one layer."""
     state_bytes: int
     """Of linear attention, for one request in all layers."""
+
+    @property
+    def expert_parameters(self) -> int:
+        """Of one expert in one layer."""
+        return 3 * self.hidden * self.expert_width
+
+
+def model_source(model: str) -> str:
+    """What vLLM takes for the `model` that `read_config` took."""
+    return str(Path(model).parent) if Path(model).is_file() else model
 
 
 def read_config(model: str) -> dict[str, Any]:
@@ -139,7 +148,7 @@ def shape_of(config: dict[str, Any]) -> Shape:
         expert_layers=expert_layers,
         experts=experts,
         top_k=get("num_experts_per_tok"),
-        expert_parameters=3 * hidden * width,
+        expert_width=width,
         dense_parameters=dense,
         embedding_parameters=hidden * get("vocab_size"),
         weight_bytes=_weight_bytes(config),

@@ -1,0 +1,166 @@
+"""The `afd bench` command: its flags, and the model that it measures."""
+
+import argparse
+import contextlib
+import importlib
+import json
+import os
+import shlex
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+
+from afdserve.bench.child import run_child
+from afdserve.bench.profile import Hardware, Profile
+from afdserve.config import MAX_LANE_TOKENS
+from afdserve.devices import find_accelerators
+from afdserve.errors import ConfigError
+from afdserve.plan.shape import model_source, read_config, shape_of
+
+T = TypeVar("T")
+GPU_MODEL = {
+    "architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe", "dtype": "bfloat16",
+    "num_hidden_layers": 48, "hidden_size": 2048, "vocab_size": 151936,
+    "num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128,
+    "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768,
+    "norm_topk_prob": True, "max_position_embeddings": 40960,
+}  # fmt: skip
+CPU_MODEL = GPU_MODEL | {
+    "num_hidden_layers": 4, "hidden_size": 512, "vocab_size": 4096, "num_attention_heads": 8,
+    "head_dim": 64, "num_experts": 32, "num_experts_per_tok": 4, "moe_intermediate_size": 256,
+}  # fmt: skip
+DTYPES = ("bf16", "fp16", "fp8")
+ROUTINGS = ("uniform", "skewed")
+
+
+def _count(most: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not text.strip().isdecimal() or not 1 <= int(text) <= most:
+            raise argparse.ArgumentTypeError(f"{text!r} is not a number from 1 to {most}")
+        return int(text)
+
+    return parse
+
+
+def _one_of(names: tuple[str, ...]) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if text.strip().lower() not in names:
+            raise argparse.ArgumentTypeError(f"{text!r} is not one of {', '.join(names)}")
+        return text.strip().lower()
+
+    return parse
+
+
+def _point(text: str) -> tuple[int, int]:
+    batch, cross, context = text.lower().partition("x")
+    if not cross:
+        raise argparse.ArgumentTypeError(f"{text!r} is not BATCHxCONTEXT, such as 128x4096")
+    return _count(MAX_LANE_TOKENS)(batch), _count(1 << 24)(context)
+
+
+def _list(parse: Callable[[str], T]) -> Callable[[str], list[T]]:
+    return lambda text: [parse(item) for item in text.split(",")]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    kinds = parser.add_subparsers(required=True, metavar="KIND", dest="kind")
+
+    def kind(name: str, text: str, *, engines: bool = False) -> Callable[..., None]:
+        epilog = "Any other flag is passed to vLLM." if engines else None
+        own = kinds.add_parser(name, help=text, description=text, epilog=epilog)
+        own.set_defaults(passes_flags=engines)
+        own.add_argument(
+            "model", nargs="?", metavar="MODEL",
+            help="a folder with a config.json, or a Hugging Face name. Weights are seeded "
+            "(default: Qwen3-30B-A3B's shape, or without a GPU a small one)",
+        )  # fmt: skip
+        own.add_argument("--json", action="store_true", help="print a profile for `afd plan`")
+
+        def add(flag: str, text: str, **more: Any) -> None:
+            if "type" in more:
+                text += " (default %(default)s)" * ("default" in more)
+                more.setdefault("metavar", "LIST")
+            own.add_argument(flag, help=text, **more)
+
+        return add
+
+    tokens, steps = _list(_count(MAX_LANE_TOKENS)), {"type": _count(10_000), "metavar": "N"}
+    add = kind("experts", "one layer's expert kernels, against vLLM's")
+    add("--tokens", "in a batch", type=tokens, default="1,8,32,128,512,1024,4096")
+    add("--dtype", "of bf16, fp16 and fp8 (default bf16,fp8)", type=_list(_one_of(DTYPES)))
+    add(
+        "--routing",
+        "how experts are drawn",
+        type=_list(_one_of(ROUTINGS)),
+        default="uniform,skewed",
+    )
+    add("--tune-vllm", "also search for vLLM's best tile", action="store_true")
+
+    add = kind("attention", "an attention rank alone, against plain vLLM", engines=True)
+    add("--points", "as BATCHxCONTEXT", type=_list(_point), default="1x64,16x64,128x64,128x4096")
+    add("--steps", "timed at each point", default=24, **steps)
+    add("--no-plain", "leave out plain vLLM, for a model that it cannot hold", action="store_true")
+    add("--no-dbo", "leave out micro-batches", action="store_true")
+
+    add = kind("ffn", "an FFN rank alone, against its kernel")
+    add("--senders", "attention ranks", type=_count(32), default=8, metavar="N")
+    add("--tokens", "in a request", type=tokens, default="64")
+    add("--lanes", "for each sender; 2 is DBO", type=_list(_count(2)), default="1,2")
+    add("--dtype", "bf16, fp16 or fp8", type=_one_of(DTYPES), default="bf16", metavar="NAME")
+    add("--steps", "by each sender", default=40, **steps)
+
+    add = kind("serve", "`afd serve` against `vllm serve`, through the API", engines=True)
+    add("--points", "as BATCHxCONTEXT", type=_list(_point), default="1x16,16x16,64x16,128x16")
+    add("--steps", "timed at each point", default=32, **steps)
+    add(
+        "--afd-flags", "for `afd serve` alone, such as --afd-flags='--ffn 2'",
+        type=shlex.split, metavar="TEXT",
+    )  # fmt: skip
+
+
+@contextlib.contextmanager
+def _output_to_stderr() -> Iterator[None]:
+    """vLLM logs to standard output, where only the result belongs."""
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(saved, 1)
+        os.close(saved)
+
+
+def run(args: argparse.Namespace, flags: list[str]) -> int:
+    backend = find_accelerators().backend
+    if backend == "npu":
+        raise ConfigError("afd bench has no Ascend path. Set AFD_FORCE_CPU=1 to measure the CPU.")
+    name, built_in = (
+        ("Qwen3-30B-A3B's shape", GPU_MODEL) if backend == "gpu" else ("a small shape", CPU_MODEL)
+    )
+    shape = shape_of(built_in if args.model is None else read_config(args.model))
+    with tempfile.TemporaryDirectory() as folder, _output_to_stderr():
+        Path(folder, "config.json").write_text(json.dumps(built_in))
+        args.source, args.flags = model_source(args.model or folder), flags
+
+        import torch
+
+        from afdserve.bench import timing
+
+        device = torch.device("cuda:0" if backend == "gpu" else "cpu")
+        if args.passes_flags:  # Engines size their caches by what is free, so hold no GPU memory.
+            hardware = Hardware(**run_child(timing.__name__, device_name=str(device)))
+        else:
+            hardware = Hardware(**timing.measure(str(device)))
+        measure = importlib.import_module(f"afdserve.bench.{args.kind}").run
+        rows, summary = measure(args, shape, device, hardware)
+    profile = Profile(
+        kind=args.kind, model=args.model or name, shape=shape, hardware=hardware, rows=rows,
+        summary=summary,
+    )  # fmt: skip
+    print(profile.as_table(), file=sys.stderr if args.json else sys.stdout)
+    if args.json:
+        print(profile.as_json())
+    return 0

@@ -1,0 +1,104 @@
+"""`afd bench ffn`: a real FFN rank with the whole device, against its kernel's time alone."""
+
+import argparse
+import dataclasses
+from concurrent.futures import ThreadPoolExecutor
+
+import msgspec
+import torch
+
+from afdserve.bench import workload
+from afdserve.bench.child import run_child
+from afdserve.bench.experts import CALLS, LAYERS, Contest
+from afdserve.bench.profile import Hardware, Row
+from afdserve.config import parse_config
+from afdserve.errors import ConfigError
+from afdserve.exchange.messages import Identity
+from afdserve.ffn.executor import MAX_BATCH_TOKENS, EagerExecutor, Executor
+from afdserve.ffn.rank import FfnRank
+from afdserve.plan.shape import Shape
+from afdserve.ports import free_ports
+
+
+def _executor(contest: Contest, identity: Identity) -> Executor:
+    layers = [contest.kernels[layer % LAYERS] for layer in range(len(identity.layers))]
+    held = range(identity.experts)
+    if contest.device.type != "cuda":
+        return EagerExecutor(layers, held, contest.device)
+    from afdserve.ffn.cuda_executor import CudaExecutor
+
+    executor = CudaExecutor(layers, held, identity, contest.device)
+    executor.warm_up()
+    executor.capture()
+    return executor
+
+
+def _serve(
+    executor: Executor, identity: Identity, device: torch.device, **senders: object
+) -> tuple[dict[str, float], float]:
+    """What the senders measured, and the mean number of them in a batch."""
+    settings = {"port": free_ports(1), "connector": "local"}
+    rank = FfnRank(parse_config(settings), 0)
+    rank.identify(identity)
+    with ThreadPoolExecutor(1) as pool:
+        serving = pool.submit(rank.serve, executor, device)
+        try:
+            measured = run_child(
+                "afdserve.bench.senders", settings=settings,
+                identity=msgspec.to_builtins(identity), device=str(device), **senders,
+            )  # fmt: skip
+        finally:
+            rank.stop()
+            serving.result()
+    counted = rank.report()[0]
+    return measured, counted["requests"] / counted["batches"]
+
+
+def run(
+    args: argparse.Namespace, shape: Shape, device: torch.device, hardware: Hardware
+) -> tuple[list[Row], Row]:
+    if args.senders * max(args.tokens) > MAX_BATCH_TOKENS:
+        raise ConfigError(f"A batch holds {MAX_BATCH_TOKENS} tokens. Lower --senders or --tokens.")
+    contest = Contest(shape, args.dtype, device)
+    identity = msgspec.convert(
+        {
+            "checkpoint": "seeded",
+            "dtype": str(workload.row_dtype(args.dtype)).removeprefix("torch."),
+            "quantization": None,
+            "hidden_size": shape.hidden,
+            "experts": shape.experts,
+            "top_k": shape.top_k,
+            "layers": [str(layer) for layer in range(shape.expert_layers)],
+        },
+        Identity,
+    )
+    executor, rows = _executor(contest, identity), []
+    for tokens in args.tokens:
+        sent = [
+            workload.seeded_tokens(shape, tokens, args.dtype, rank, device)
+            for rank in range(args.senders)
+        ]
+        hidden, ids, weights = (torch.cat(parts) for parts in zip(*sent, strict=True))
+        ours, peer = contest.seconds([contest.ours, contest.peer], [(hidden, ids, weights)] * CALLS)
+        floor = workload.floor_seconds(shape, hardware, args.dtype, len(ids), len(ids.unique()))
+        for lanes in args.lanes:
+            measured, merged = _serve(
+                executor, identity, device, shape=dataclasses.asdict(shape), dtype=args.dtype,
+                senders=args.senders, lanes=lanes, tokens=tokens, steps=args.steps,
+                step_s=ours * lanes * shape.expert_layers,
+            )  # fmt: skip
+            row: Row = {
+                "dtype": args.dtype,
+                "senders": args.senders,
+                "lanes": lanes,
+                "tokens": tokens,
+                "senders_a_batch": merged,
+                "served_us": 1e6 * measured["served_s"],
+                "kernel_us": 1e6 * ours,
+                f"{contest.peer_name}_us": 1e6 * peer,
+                "floor_us": 1e6 * floor,
+                "over_kernel": measured["served_s"] / ours,
+                "step_ms": 1e3 * measured["elapsed_s"] / args.steps,
+            }
+            rows.append(row)
+    return rows, {}

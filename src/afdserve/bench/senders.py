@@ -1,0 +1,109 @@
+"""Attention ranks played by one host thread, which posts to real lanes and uses no GPU time."""
+
+import itertools
+import random
+import statistics
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+import torch
+
+from afdserve.bench.workload import seeded_tokens
+from afdserve.config import parse_config
+from afdserve.errors import AfdError
+from afdserve.exchange.client import Exchange
+from afdserve.exchange.mailbox import Mailbox, layer_of, next_request
+from afdserve.exchange.messages import Identity
+from afdserve.plan.shape import Shape
+
+BETWEEN_STEPS_S = 1e-3
+"""A sender pauses for a random time up to this, as an engine samples and schedules."""
+SILENCE_S = 120.0
+
+
+@dataclass(slots=True)
+class _Sender:
+    exchange: Exchange
+    box: Mailbox
+    lane: int
+    requests_left: int
+    due: float
+    """When the next step begins, or 0 during a step."""
+    posted_at: float = 0.0
+
+
+def _drive(senders: list[_Sender], tokens: int, layers: int) -> list[tuple[int, int, float, float]]:
+    """Each request's lane and layer, when it was posted, and when its answer was seen."""
+    draw, clock = random.Random(1), time.perf_counter
+    answers, progress_at = [], clock()
+    while senders:
+        for sender in senders:
+            request = sender.box.request[0]
+            if sender.due:
+                if (now := clock()) < sender.due:
+                    continue
+                sender.due, layer = 0.0, 0
+                sender.exchange.ring()
+            elif sender.box.stamp[0] == request:
+                progress_at = now = clock()
+                layer = layer_of(request) + 1
+                answers.append((sender.lane, layer - 1, sender.posted_at, now))
+                sender.requests_left -= 1
+                if layer == layers:
+                    sender.due = now + draw.uniform(0, BETWEEN_STEPS_S)
+                    senders = [other for other in senders if other.requests_left]
+                    continue
+            else:
+                continue
+            sender.posted_at, sender.box.request[0] = now, next_request(request, layer, tokens)
+            if sender.exchange.rings:
+                sender.exchange.ring()
+        if clock() - progress_at > SILENCE_S:
+            raise AfdError(f"The FFN rank gave no answer for {SILENCE_S:g} s. See its log above.")
+    return answers
+
+
+def _served_seconds(answers: list[tuple[int, int, float, float]]) -> float:
+    """The median time from when a batch was complete and the rank free, until it was answered."""
+    served, free_at = [], 0.0
+    for _, batch in itertools.groupby(answers, key=lambda answer: answer[:2]):
+        *_, posted, answered = (max(column) for column in zip(*batch, strict=True))
+        served.append(answered - max(posted, free_at))
+        free_at = answered
+    return statistics.median(served)
+
+
+def measure(
+    settings: dict[str, Any],
+    identity: dict[str, Any],
+    shape: dict[str, Any],
+    dtype: str,
+    device: str,
+    senders: int,
+    lanes: int,
+    tokens: int,
+    steps: int,
+    step_s: float,
+) -> dict[str, float]:
+    """The senders' first steps begin at random offsets within `step_s`."""
+    config, model, where = parse_config(settings), Shape(**shape), torch.device(device)
+    known = msgspec.convert(identity, Identity)
+    layers, draw, playing = len(known.layers), random.Random(0), []
+    for rank in range(senders):
+        exchange = Exchange(config, known, rank, where, lane_count=lanes, max_tokens=tokens)
+        exchange.connect()
+        offset = draw.uniform(0, step_s)
+        for lane, (box, _) in enumerate(exchange.mailboxes):
+            values = seeded_tokens(model, tokens, dtype, rank, where)
+            for part, value in zip(box.rows(0, where), values, strict=False):
+                part.copy_(value)
+            playing.append(_Sender(exchange, box, lane, steps * layers, offset))
+    if where.type == "cuda":
+        torch.cuda.synchronize()
+    started = time.perf_counter()
+    for sender in playing:
+        sender.due += started
+    answers = _drive(playing, tokens, layers)
+    return {"served_s": _served_seconds(answers), "elapsed_s": time.perf_counter() - started}

@@ -1,0 +1,48 @@
+"""`afd bench serve`: decode steps of a whole deployment against plain vLLM, through the API."""
+
+import argparse
+import random
+import statistics
+
+import torch
+
+from afdserve.bench.engines import engine_flags, step_floor_seconds
+from afdserve.bench.profile import Hardware, Row
+from afdserve.bench.server import server
+from afdserve.plan.shape import Shape
+
+RUNS = 3
+
+
+def _step_seconds(
+    args: argparse.Namespace, shape: Shape, flags: list[str], *, split: bool
+) -> list[float]:
+    draw, words, times = random.Random(0), range(shape.embedding_parameters // shape.hidden), []
+    with server(args.source, flags, split=split) as client:
+        for batch, context in args.points:
+            prompts = [draw.choices(words, k=context) for _ in range(batch)]
+            runs = [client.step_seconds(prompts, args.steps) for _ in range(RUNS)]
+            times.append(statistics.median(runs))
+    return times
+
+
+def run(
+    args: argparse.Namespace, shape: Shape, device: torch.device, hardware: Hardware
+) -> tuple[list[Row], Row]:
+    flags = engine_flags(args, device)
+    split = _step_seconds(args, shape, flags + (args.afd_flags or []), split=True)
+    plain = _step_seconds(args, shape, flags, split=False)
+    rows: list[Row] = [
+        {
+            "batch": batch,
+            "context": context,
+            "split_ms": 1e3 * ours,
+            "plain_ms": 1e3 * unsplit,
+            "floor_ms": 1e3 * step_floor_seconds(shape, hardware, batch, context, experts=True),
+            "split_tokens_s": batch / ours,
+            "plain_tokens_s": batch / unsplit,
+            "added_us_a_layer": 1e6 * (ours - unsplit) / shape.expert_layers,
+        }
+        for (batch, context), ours, unsplit in zip(args.points, split, plain, strict=True)
+    ]
+    return rows, {}

@@ -1,0 +1,69 @@
+"""Seeded expert weights and routing, which both sides of a comparison share."""
+
+import torch
+
+from afdserve.bench.profile import Hardware
+from afdserve.experts.reference import ExpertWeights
+from afdserve.plan.shape import Shape
+
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp8": torch.float8_e4m3fn}
+BLOCK = 128
+Scales = tuple[torch.Tensor, torch.Tensor]
+Tokens = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
+"""hidden, ids and weights."""
+
+
+def row_dtype(dtype: str) -> torch.dtype:
+    return DTYPES["bf16" if dtype == "fp8" else dtype]
+
+
+def seeded_layer(
+    shape: Shape, dtype: str, seed: int, device: torch.device
+) -> tuple[ExpertWeights, Scales | None]:
+    draw = torch.Generator(device).manual_seed(seed)
+    matrices, scales = [], []
+    for rows, depth in ((2 * shape.expert_width, shape.hidden), (shape.hidden, shape.expert_width)):
+        size = shape.experts, rows, depth
+        values = torch.randn(size, generator=draw, device=device, dtype=torch.bfloat16)
+        if dtype == "fp8":
+            blocks = shape.experts, rows // BLOCK, depth // BLOCK
+            scales.append((torch.rand(blocks, generator=draw, device=device) + 0.5) * depth**-0.5)
+        else:
+            values *= depth**-0.5
+        matrices.append(values.to(DTYPES[dtype]))
+    return ExpertWeights(matrices[0], matrices[1]), (scales[0], scales[1]) if scales else None
+
+
+def widened(layer: ExpertWeights, scales: Scales | None) -> ExpertWeights:
+    """The values that quantised weights stand for."""
+    if scales is None:
+        return layer
+    up, down = (
+        matrix.float().unflatten(2, (-1, BLOCK)).unflatten(1, (-1, BLOCK))
+        .mul_(scale[:, :, None, :, None]).view(matrix.shape)
+        for matrix, scale in zip((layer.up, layer.down), scales, strict=True)
+    )  # fmt: skip
+    return ExpertWeights(up, down)
+
+
+def seeded_tokens(
+    shape: Shape, count: int, dtype: str, seed: int, device: torch.device, routing: str = "uniform"
+) -> Tokens:
+    """With skewed routing, the nth most popular expert is drawn with a weight of 1/n."""
+    draw = torch.Generator().manual_seed(seed)
+    rank = torch.randperm(shape.experts, generator=draw) + 1.0
+    popularity = 1 / rank if routing == "skewed" else torch.ones_like(rank)
+    ids = torch.multinomial(popularity.expand(count, -1), shape.top_k, generator=draw)
+    weights = torch.rand(count, shape.top_k, generator=draw).softmax(1)
+    hidden = torch.randn(count, shape.hidden, generator=draw).to(row_dtype(dtype))
+    return hidden.to(device), ids.int().to(device), weights.to(device)
+
+
+def floor_seconds(
+    shape: Shape, hardware: Hardware, dtype: str, tokens: int, touched: float
+) -> float:
+    """The longer of reading each touched expert once, and the arithmetic."""
+    size = DTYPES[dtype].itemsize
+    flops = 2 * tokens * shape.top_k * shape.expert_parameters
+    read = touched * shape.expert_parameters * size
+    return max(read / hardware.read_rate, flops / (hardware.flops * 2 / size))

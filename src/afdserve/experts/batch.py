@@ -1,0 +1,175 @@
+"""A batch of requests as a GPU's kernels see it: a table of addresses in device memory.
+
+Launches take only an upper bound on the tokens. The true count, and where each request's rows
+lie, are read from the table, so one captured graph serves any batch up to that bound.
+"""
+
+from collections.abc import Callable, Sequence
+
+import torch
+import triton
+import triton.language as tl
+
+from afdserve.early_launch import after_previous, early_launch
+
+MAX_REQUESTS = 32
+
+# The table has a row for each request. FAR says that its rows are in another device's memory or
+# the host's. Later columns are the caller's.
+START, STOP, HIDDEN, IDS, WEIGHTS, ANSWER, FAR = (tl.constexpr(column) for column in range(7))
+COLUMNS = tl.constexpr(16)
+ROWS = tl.constexpr(MAX_REQUESTS)
+
+# Routing makes a record of these for each token. An address is 0 if there is nothing to do.
+ROW_AT, ANSWER_AT, IS_FAR = (tl.constexpr(field) for field in range(3))
+FIELDS = tl.constexpr(4)
+
+COUNT_STRIDE = tl.constexpr(8)
+"""Counters that share a cache sector would be incremented one after another."""
+ROUTING_TOKENS = tl.constexpr(32)
+ANSWER_COLUMNS = tl.constexpr(1024)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _route(  # type: ignore[no-untyped-def]
+    table, records, ids, weights, counts, picks, tokens, first,
+    COUNT: tl.constexpr, K: tl.constexpr, ROW_BYTES: tl.constexpr, CAPACITY: tl.constexpr,
+    BLOCK_K: tl.constexpr, EARLY: tl.constexpr,
+):  # fmt: skip
+    """Routing is in host memory, so it is read for many tokens at once, in few transactions."""
+    after_previous(EARLY)
+    token = tl.program_id(0) * ROUTING_TOKENS + tl.arange(0, ROUTING_TOKENS)[:, None]
+    rows, k = tl.arange(0, ROWS)[None, :] * COLUMNS, tl.arange(0, BLOCK_K)[None, :]
+    later = token < tl.load(table + rows + STOP).to(tl.int32)
+    found = tl.min(tl.where(later, rows, ROWS * COLUMNS), axis=1)[:, None]
+    entry, owned = table + found % (ROWS * COLUMNS), found < ROWS * COLUMNS
+    real = owned & (k < K)
+    row = token - tl.load(entry + START)
+    lane_ids = tl.load(entry + IDS).to(tl.pointer_type(tl.int32))
+    lane_weights = tl.load(entry + WEIGHTS).to(tl.pointer_type(tl.float32))
+    row_at = tl.load(entry + HIDDEN) + row * ROW_BYTES
+    answer_at = tl.load(entry + ANSWER) + row * ROW_BYTES
+    far = tl.load(entry + FAR)
+    expert = tl.load(lane_ids + row * K + k, real, other=-1) - first
+    weight = tl.load(lane_weights + row * K + k, real, other=0.0)
+
+    held, pick = (expert >= 0) & (expert < COUNT), token * K + k
+    place = tl.atomic_add(counts + expert * COUNT_STRIDE, 1, held, sem="relaxed")
+    held &= place < CAPACITY  # Only a peer that repeats an id within a token gets this far.
+    tl.store(picks + expert * CAPACITY + place, pick, held)
+    tl.store(ids + pick, tl.where(held, expert, COUNT), (token < tokens) & (k < K))
+    tl.store(weights + pick, tl.where(held, weight, 0.0), (token < tokens) & (k < K))
+    record, needed = records + token * FIELDS, tl.max(held.to(tl.int32), axis=1)[:, None] > 0
+    tl.store(record + ROW_AT, tl.where(needed, row_at, 0), token < tokens)
+    tl.store(record + ANSWER_AT, tl.where(owned, answer_at, 0), token < tokens)
+    tl.store(record + IS_FAR, far, token < tokens)
+
+
+@triton.jit
+def _gather(  # type: ignore[no-untyped-def]
+    records, hidden, H: tl.constexpr, BLOCK_H: tl.constexpr, ALL: tl.constexpr, EARLY: tl.constexpr
+):
+    after_previous(EARLY)
+    token, h = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_H)
+    record = records + token * FIELDS
+    row_at, far = tl.load(record + ROW_AT), tl.load(record + IS_FAR)
+    if ALL or ((far != 0) & (row_at != 0)):
+        row, copy = tl.multiple_of(row_at.to(hidden.dtype), 16), hidden + token * H
+        tl.store(copy + h, tl.load(row + h, (row_at != 0) & (h < H), other=0.0), h < H)
+        tl.debug_barrier()
+        tl.store(record + ROW_AT, copy.to(tl.int64))
+
+
+@triton.jit
+def _answer(  # type: ignore[no-untyped-def]
+    records, parts, ids, counts, load,
+    COUNT: tl.constexpr, H: tl.constexpr, PARTS: tl.constexpr, BLOCK_E: tl.constexpr,
+    EARLY: tl.constexpr,
+):  # fmt: skip
+    after_previous(EARLY)
+    token = tl.program_id(0).to(tl.int64)
+    h = tl.program_id(1) * ANSWER_COLUMNS + tl.arange(0, ANSWER_COLUMNS)
+    answer_at = tl.load(records + token * FIELDS + ANSWER_AT)
+    total = tl.zeros([ANSWER_COLUMNS], tl.float32)
+    for part in tl.static_range(PARTS):
+        defined = h < H
+        if ids is not None:
+            defined &= tl.load(ids + token * PARTS + part) < COUNT
+        total += tl.load(parts + (token * PARTS + part) * H + h, defined, other=0.0).to(tl.float32)
+    answer = tl.multiple_of(answer_at.to(parts.dtype), 16)
+    tl.store(answer + h, total.to(parts.dtype.element_ty), (answer_at != 0) & (h < H))
+    if (token == 0) & (tl.program_id(1) == 0):
+        expert = tl.arange(0, BLOCK_E)
+        count = tl.atomic_xchg(counts + expert * COUNT_STRIDE, 0, expert < COUNT, sem="relaxed")
+        tl.atomic_add(load + expert, count.to(tl.int64), expert < COUNT, sem="relaxed")
+
+
+class Batch:
+    """The buffers that all layers share. A layer calls `route` first and `answer` last.
+
+    A pick is one token's choice of one expert, numbered `token * top_k + k`.
+    """
+
+    def __init__(
+        self,
+        experts: range,
+        hidden_size: int,
+        top_k: int,
+        dtype: torch.dtype,
+        capacity: int,
+        device: torch.device,
+    ) -> None:
+        self.experts, self.hidden_size, self.top_k = experts, hidden_size, top_k
+        self.dtype, self.capacity, self.device = dtype, capacity, device
+        self.early = early_launch(device)
+        with device:
+            self.table = torch.zeros(MAX_REQUESTS, COLUMNS.value, dtype=torch.int64)
+            self.records = torch.zeros(capacity, FIELDS.value, dtype=torch.int64)
+            self.hidden = torch.zeros(capacity, hidden_size, dtype=dtype)
+            self.ids = torch.zeros(capacity, top_k, dtype=torch.int32)
+            self.weights = torch.zeros(capacity, top_k, dtype=torch.float32)
+            self.counts = torch.zeros(len(experts), COUNT_STRIDE.value, dtype=torch.int32)
+            self.picks = torch.zeros(len(experts), capacity, dtype=torch.int32)
+            self.load = torch.zeros(len(experts), dtype=torch.int64)
+            """The picks of each expert, over all batches."""
+
+    def table_for(self, requests: Sequence[Sequence[torch.Tensor]]) -> torch.Tensor:
+        """A table for requests on this device, each as (hidden, ids, weights, answer)."""
+        table, start = torch.zeros_like(self.table, device="cpu"), 0
+        for row, parts in zip(table, requests, strict=False):
+            stop = start + len(parts[0])
+            row[: FAR.value] = torch.tensor([start, stop, *(part.data_ptr() for part in parts)])
+            start = stop
+        return table.to(self.device)
+
+    def route(self, tokens: int) -> None:
+        """Fill `records`, `ids` and `weights` (see `ExpertLayer`), and each expert's `picks`."""
+        _route[(triton.cdiv(tokens, ROUTING_TOKENS.value),)](
+            self.table, self.records, self.ids, self.weights, self.counts, self.picks, tokens,
+            self.experts.start, len(self.experts), self.top_k, self.hidden[0].nbytes,
+            self.capacity, triton.next_power_of_2(self.top_k), **self.early,
+        )  # fmt: skip
+
+    def gather(self, tokens: int, *, only_far: bool) -> None:
+        """Copy rows to `hidden`, and point their records there."""
+        size = self.hidden_size
+        _gather[(tokens,)](
+            self.records, self.hidden, size, triton.next_power_of_2(size), not only_far,
+            **self.early,
+        )  # fmt: skip
+
+    def answer(self, parts: torch.Tensor) -> None:
+        """Write to the lanes. `parts` is [tokens, hidden_size], or has a row for each pick."""
+        by_pick, count = parts.dim() == 3, len(self.experts)
+        _answer[(len(parts), triton.cdiv(self.hidden_size, ANSWER_COLUMNS.value))](
+            self.records, parts, self.ids if by_pick else None, self.counts, self.load,
+            count, self.hidden_size, self.top_k if by_pick else 1, triton.next_power_of_2(count),
+            **self.early,
+        )  # fmt: skip
+
+    def through(self, layer: Callable[..., torch.Tensor], tokens: int) -> None:
+        """Serve the batch with an `ExpertLayer`, which needs its rows side by side."""
+        self.route(tokens)
+        self.gather(tokens, only_far=False)
+        answers = layer(self.hidden[:tokens], self.ids[:tokens], self.weights[:tokens])
+        self.answer(answers.contiguous())

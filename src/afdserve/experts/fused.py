@@ -1,0 +1,242 @@
+"""SiLU-gated experts on a Hopper GPU, in bfloat16, float16 or block FP8.
+
+Two grouped products do the work: one reads rows where they lie and applies the activation, the
+other applies the routing weight. The weights are the left operand, because the tensor cores want
+64 rows there and accept 16 columns, and an expert often has only a few tokens.
+"""
+
+import functools
+import math
+
+import torch
+import triton
+import triton.language as tl
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from afdserve.early_launch import after_previous, is_hopper
+from afdserve.experts.batch import COUNT_STRIDE, FIELDS, ROW_AT, Batch
+from afdserve.experts.reference import ExpertWeights
+from afdserve.experts.tiles import Tile, choose_tiles
+
+FP8 = torch.float8_e4m3fn
+Scales = tuple[torch.Tensor, torch.Tensor]
+"""Of FP8 `up` and `down`: float32, with a value for each square."""
+FP8_MAX = tl.constexpr(448.0)
+GROUP = tl.constexpr(128)
+"""FP8 weights have a scale for each square of this size, and rows for each run of this length."""
+
+
+@triton.jit
+def _store_quantised(values, valid, groups, quantised, scales):  # type: ignore[no-untyped-def]
+    values = values.to(tl.float32)
+    scale = tl.maximum(tl.max(tl.abs(values), axis=1), 1e-10)[:, None] / FP8_MAX
+    narrow = tl.clamp(values / scale, -FP8_MAX, FP8_MAX).to(quantised.dtype.element_ty)
+    tl.store(quantised + groups * GROUP + tl.arange(0, GROUP)[None, :], narrow, valid)
+    tl.store(scales + groups, scale, valid)
+
+
+@triton.jit
+def _quantise_rows(  # type: ignore[no-untyped-def]
+    records, like, quantised, scales, GROUPS: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr
+):
+    after_previous(EARLY)
+    token, group = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)[:, None]
+    row_at = tl.load(records + token * FIELDS + ROW_AT)
+    row, valid = tl.multiple_of(row_at.to(like.dtype), 16), (row_at != 0) & (group < GROUPS)
+    values = tl.load(row + group * GROUP + tl.arange(0, GROUP)[None, :], valid, other=0.0)
+    _store_quantised(values, valid, token * GROUPS + group, quantised, scales)
+
+
+@triton.jit(do_not_specialize=["picks"])
+def _quantise_activations(  # type: ignore[no-untyped-def]
+    active, ids, quantised, scales, picks,
+    COUNT: tl.constexpr, GROUPS: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr,
+):  # fmt: skip
+    group = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[:, None]
+    valid = tl.load(ids + group // GROUPS, group < picks * GROUPS, other=COUNT) < COUNT
+    after_previous(EARLY)
+    values = tl.load(active + group * GROUP + tl.arange(0, GROUP)[None, :], valid, other=0.0)
+    _store_quantised(values, valid, group, quantised, scales)
+
+
+@triton.jit
+def _find(keys, work, COLUMN_TILES: tl.constexpr, PICKS: tl.constexpr):  # type: ignore[no-untyped-def]
+    """A work item's expert, that expert's count, and the item's tile of picks and of columns.
+
+    Items that read the same weights are neighbours, so all but the first find them in the cache.
+    """
+    key = tl.min(tl.where((keys >> 32) > work, keys, 1 << 62))
+    expert, count = (key >> 16 & 0xFFFF).to(tl.int32), (key & 0xFFFF).to(tl.int32)
+    tiles = tl.cdiv(count, PICKS)
+    item = work - (key >> 32).to(tl.int32) + tiles * COLUMN_TILES
+    return expert, count, item % tiles, item // tiles
+
+
+@triton.jit(do_not_specialize=["ahead"])
+def _multiply(  # type: ignore[no-untyped-def]
+    matrices, described, matrix_scales, x, x_scales, out, counts, picks, records, weights, ahead,
+    COUNT: tl.constexpr, N: tl.constexpr, DEPTH: tl.constexpr, K: tl.constexpr,
+    CAPACITY: tl.constexpr, BLOCK_E: tl.constexpr, UP: tl.constexpr,
+    PICKS: tl.constexpr, LINES: tl.constexpr, STEP: tl.constexpr, STAGES: tl.constexpr,
+    PACKED: tl.constexpr,
+    EARLY: tl.constexpr,
+):  # fmt: skip
+    """out[pick] = matrices[expert] @ the pick's row, for `matrices` of [COUNT, N, DEPTH]."""
+    experts = tl.arange(0, BLOCK_E)
+    counted = tl.load(counts + experts * COUNT_STRIDE, experts < COUNT, other=0)
+    counted = tl.minimum(counted, CAPACITY)
+    ends = tl.cumsum(tl.cdiv(counted, PICKS)) * (N // LINES)
+    keys, total = ends.to(tl.int64) << 32 | (experts << 16 | counted), tl.max(ends)
+
+    if EARLY and ((tl.program_id(0) < tl.minimum(total, 264)) & (ahead > 0)):
+        # The weights do not depend on the previous kernel, so fetch them while it ends.
+        first, _, _, first_tile = _find(keys, tl.program_id(0), N // LINES, PICKS)
+        lines = first.to(tl.int64) * N + first_tile * LINES + tl.arange(0, LINES)
+        tl.inline_asm_elementwise(
+            "cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0;", "=r,l,r",
+            [matrices + lines * DEPTH, ahead], tl.int32, is_pure=False, pack=1,
+        )  # fmt: skip
+    after_previous(EARLY)
+
+    for work in range(tl.program_id(0), total, tl.num_programs(0)):
+        expert, count, pick_tile, tile = _find(keys, work, N // LINES, PICKS)
+        place = pick_tile * PICKS + tl.arange(0, PICKS)
+        real = place < count
+        pick = tl.load(picks + expert * CAPACITY + place, real, other=0)
+        row = pick // K if UP else pick
+        if UP and x_scales is None:
+            rows = tl.multiple_of(tl.load(records + row * FIELDS + ROW_AT).to(x.dtype), 16)
+        else:
+            rows = x + row * DEPTH
+        step = tl.arange(0, STEP)[None, :]
+        right = rows[:, None] + step
+        line = expert * N + tile * LINES
+        left = matrices + line.to(tl.int64) * DEPTH
+        own = tl.arange(0, LINES)[:, None]
+        if PACKED:
+            left += own // 16 * 16 * DEPTH + own % 16 * STEP + step
+        else:
+            left += own * DEPTH + step
+        column = tile * (LINES // 2 if UP else LINES)
+
+        product = tl.zeros([LINES, PICKS], tl.float32)
+        for at in tl.range(0, DEPTH // STEP, num_stages=STAGES):
+            if described is None:
+                block = tl.load(left + at * STEP * (16 if PACKED else 1))
+            else:
+                block = described.load([line, at * STEP])
+            values = tl.load(right + at * STEP, real[:, None], other=0.0).T
+            if x_scales is None:
+                product = tl.dot(block, values, product)
+            else:
+                groups: tl.constexpr = DEPTH // GROUP
+                row_scale = tl.load(x_scales + row * groups + at)[None, :]
+                scale_at = matrix_scales + (expert * N + column) // GROUP * groups + at
+                scale = row_scale * tl.load(scale_at)
+                if UP:
+                    other = row_scale * tl.load(scale_at + N // 2 // GROUP * groups)
+                    scale = tl.where(tl.arange(0, LINES)[:, None] // 8 % 2 == 0, scale, other)
+                product += tl.dot(block, values) * scale
+
+        if UP:
+            paired = product.reshape(LINES // 16, 2, 8, PICKS).permute(0, 2, 3, 1)
+            gate, up = paired.reshape(LINES // 2, PICKS, 2).split()
+            result = gate * tl.sigmoid(gate) * up
+            target = out + pick[None, :] * (N // 2) + column + tl.arange(0, LINES // 2)[:, None]
+        else:
+            result = product * tl.load(weights + pick)[None, :]
+            target = out + pick[None, :] * N + column + tl.arange(0, LINES)[:, None]
+        tl.store(target, result.to(out.dtype.element_ty), real[None, :])
+
+
+@functools.cache
+def _scratch(batch: Batch, name: str, dtype: torch.dtype, *shape: int) -> torch.Tensor:
+    """A buffer with an entry of `shape` for each token, which the layers of a batch share."""
+    return torch.zeros(batch.capacity, *shape, dtype=dtype, device=batch.device)
+
+
+class FusedExperts:
+    """Computes `reference_experts` for one shard of a layer of `total` experts."""
+
+    def __init__(self, layer: ExpertWeights, total: int, scales: Scales | None = None) -> None:
+        """Takes `layer.up` over, and reorders its rows in place.
+
+        Gate and up then alternate in eights, which puts each pair of results in one thread.
+        """
+        self._layer, self._total, self._scales = layer, total, scales or (None, None)
+        for matrix in layer.up.view(torch.uint8):
+            matrix.copy_(matrix.view(2, -1, 8 * matrix.shape[1]).transpose(0, 1).reshape_as(matrix))
+
+    @staticmethod
+    def fits(layer: ExpertWeights) -> bool:
+        """Whether these kernels can compute `layer`, on a GPU that they were tuned for."""
+        plain = layer.up_bias is None and layer.down_bias is None and not layer.weight_on_input
+        unit = GROUP.value if layer.up.dtype == FP8 else 64
+        return (
+            plain
+            and is_hopper(layer.up.device)
+            and layer.activation == "silu"
+            and layer.up.dtype in (torch.bfloat16, torch.float16, FP8)
+            and layer.up.is_contiguous()
+            and layer.down.is_contiguous()
+            and all(size % unit == 0 for size in layer.down.shape[1:])
+        )
+
+    def serve(self, batch: Batch, tokens: int, tiles: tuple[Tile, Tile] | None = None) -> None:
+        """Answer the requests in `batch.table`, which hold at most `tokens` tokens."""
+        layer, top_k = self._layer, batch.top_k
+        count, size, width = layer.down.shape
+        fp8 = layer.up.dtype == FP8
+        up, down = tiles or choose_tiles(tokens * top_k / self._total, fp8=fp8)
+        active = _scratch(batch, "active", batch.dtype, top_k, width)
+        parts = _scratch(batch, "parts", batch.dtype, top_k, size)
+
+        def narrow(name: str, *shape: int) -> tuple[torch.Tensor, torch.Tensor]:
+            groups = math.prod(shape) // GROUP.value
+            return _scratch(batch, name, FP8, *shape), _scratch(batch, name, torch.float32, groups)
+
+        batch.route(tokens)
+        x: tuple[torch.Tensor, torch.Tensor | None]
+        if fp8:
+            x, groups = narrow("rows", size), size // GROUP.value
+            _quantise_rows[(tokens,)](
+                batch.records, batch.hidden, *x, groups, triton.next_power_of_2(groups),
+                **batch.early,
+            )  # fmt: skip
+        else:
+            x = batch.hidden, None
+            batch.gather(tokens, only_far=True)
+        self._multiply(batch, tokens, up, layer.up, self._scales[0], x, active)
+        x = active, None
+        if fp8:
+            x, groups = narrow("active", top_k, width), width // GROUP.value
+            _quantise_activations[(triton.cdiv(tokens * top_k * groups, 32),)](
+                active, batch.ids, *x, tokens * top_k, count, groups, 32, **batch.early
+            )
+        self._multiply(batch, tokens, down, layer.down, self._scales[1], x, parts)
+        batch.answer(parts[:tokens])
+
+    def _multiply(
+        self,
+        batch: Batch,
+        tokens: int,
+        tile: Tile,
+        matrices: torch.Tensor,
+        scales: torch.Tensor | None,
+        x: tuple[torch.Tensor, torch.Tensor | None],
+        out: torch.Tensor,
+    ) -> None:
+        count, height, depth = matrices.shape
+        lines, step = math.gcd(tile.lines, height), math.gcd(tile.step, depth)
+        picks, up = tokens * batch.top_k, matrices is self._layer.up
+        items = min(picks, count + picks // tile.picks) * (height // lines)
+        described = None
+        if tile.tma == 1:
+            described = TensorDescriptor.from_tensor(matrices.view(-1, depth), [lines, step])
+        _multiply[(min(items, tile.programs or items),)](
+            matrices, described, scales, *x, out, batch.counts, batch.picks, batch.records,
+            batch.weights, min(tile.ahead, depth * matrices.itemsize),
+            count, height, depth, batch.top_k, batch.capacity, triton.next_power_of_2(count), up,
+            tile.picks, lines, step, tile.stages, tile.tma == 2,
+            num_warps=tile.warps, num_stages=tile.stages, **batch.early,
+        )  # fmt: skip
