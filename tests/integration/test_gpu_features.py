@@ -80,7 +80,7 @@ def on_both(pair, ask):
 
 def assert_match(label, expected, actual):
     result = parity.compare(expected, actual, "bfloat16")
-    print("RESULT", label, result)
+    print(f"RESULT {label}: {result}")
     assert not result.problems
 
 
@@ -109,14 +109,14 @@ def assert_drafts_match(case, plain, split):
     for servers in (plain, split):
         drafted = metric(servers, "spec_decode_num_draft_tokens_total")
         accepted = metric(servers, "spec_decode_num_accepted_tokens_total")
-        print("RESULT", case, f"accepted {accepted} of {drafted} draft tokens")
+        print(f"RESULT {case}: accepted {accepted} of {drafted} draft tokens")
         assert drafted > 30 and accepted > drafted / 3
         rates.append(accepted / drafted)
     assert rates[1] == pytest.approx(rates[0], abs=0.15)
 
     status = split.status()
     steps, requests = status.of("attention")[0]["steps"], status.of("ffn")[0]["requests"]
-    print("RESULT", case, f"{requests} FFN requests in {steps} steps")
+    print(f"RESULT {case}: {requests} FFN requests in {steps} steps")
     # The model has one expert layer, and its MTP layer runs once for each draft token.
     assert round(requests / steps) == (1 + DRAFT_TOKENS if case == "mtp" else 1)
 
@@ -198,5 +198,5 @@ def test_prefill_and_decode_on_two_servers_that_share_an_ffn_rank(connector, tmp
         total = sum(map(len, prompts))
         received = metric(decode, "external_prefix_cache_hits_total")
         computed = (prefill.status().of("ffn")[0]["tokens"] - before) / 2  # Two expert layers.
-        print("RESULT", connector, f"{received} of {total} tokens received, {computed} computed")
+        print(f"RESULT {connector}: {received} of {total} tokens received, {computed} computed")
         assert received > 0.9 * total and 0 < computed < 0.2 * total

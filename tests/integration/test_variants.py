@@ -34,11 +34,11 @@ def dequantised(model, scale_of=lambda name: name):
 
 
 @pytest.mark.parametrize("scheme", ["block", "static"])
-def test_one_expert_with_its_neighbours_scales_shows(tmp_path, scheme):
+def test_one_expert_with_its_neighbours_larger_scales_shows(tmp_path, scheme):
     right = scores(dequantised(variants.fp8(tmp_path / "right", scheme)))
     assert largest_difference(right, variants.attentive(tmp_path / "unquantised")) < TOLERANCE
     wrong = variants.fp8(tmp_path / "wrong", scheme)
-    dequantised(wrong, lambda name: name.replace(EXPERT, NEIGHBOUR))
+    dequantised(wrong, lambda name: name.replace(NEIGHBOUR, EXPERT))
     assert largest_difference(right, wrong) > TOLERANCE
 
 
