@@ -43,7 +43,7 @@ def requests(tokens):
     return [(hidden, ids.int(), weights) for weights, ids in routes]
 
 
-def median_seconds(calls, seconds):
+def mean_seconds(calls, seconds):
     """Of `calls` taken in turn for that long, after one to warm up."""
     times, deadline = [], time.perf_counter() + seconds
     for call in calls:
@@ -52,12 +52,12 @@ def median_seconds(calls, seconds):
         times.append(time.perf_counter() - started)
         if len(times) > 1 and started > deadline:
             break
-    return statistics.median(times[1:])
+    return statistics.mean(times[1:])
 
 
 def layer_seconds(layers, tokens, seconds):
     turns = zip(itertools.cycle(layers), itertools.cycle(requests(tokens)))
-    return median_seconds((functools.partial(layer, *request) for layer, request in turns), seconds)
+    return mean_seconds((functools.partial(layer, *request) for layer, request in turns), seconds)
 
 
 def experts_touched(tokens):
@@ -67,7 +67,7 @@ def experts_touched(tokens):
 def memory_rate(weights, seconds):
     """Bytes a second at which torch sums the same memory."""
     sums = itertools.cycle([layer.up.view(torch.float32).sum for layer in weights])
-    return weights[0].up.nbytes / median_seconds(sums, seconds)
+    return weights[0].up.nbytes / mean_seconds(sums, seconds)
 
 
 def main():

@@ -2,6 +2,7 @@ import os
 import platform
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 from hypothesis import given, settings
@@ -137,6 +138,17 @@ def test_strided_rows_and_wide_ids_give_the_same():
     layer, hidden, ids, weights = case(6, 64, 32, torch.float32)
     strided = [tensor.T.contiguous().T for tensor in (hidden, ids.long(), weights)]
     assert torch.equal(CpuExperts(layer)(*strided), CpuExperts(layer)(hidden, ids, weights))
+
+
+def test_threads_that_share_a_core_are_not_left_bound():
+    layer, *request = case(6, 64, 32, torch.float32)
+    experts = CpuExperts(layer)
+    experts(*request)
+    before = {task.id: os.sched_getaffinity(task.id) for task in psutil.Process().threads()}
+    for _ in range(50):
+        experts(*request)
+    for task in psutil.Process().threads():
+        assert os.sched_getaffinity(task.id) == before.get(task.id, os.sched_getaffinity(0))
 
 
 def test_rows_of_the_wrong_size_are_refused():

@@ -12,8 +12,8 @@ from afdserve.experts.reference import ExpertWeights
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "swigluoai")
 """In the order of layer.c."""
 PANEL = 16
-AMX_ROWS = 2
-"""From this many rows for each expert, AMX is faster than the vector units."""
+SEVERAL_ROWS = 2
+"""Below this many rows for each expert, float32 arithmetic keeps up with the memory."""
 
 
 class _Layer(ctypes.Structure):
@@ -67,13 +67,13 @@ class CompiledLayer:
     def format_for(self, dtype: torch.dtype, ids: torch.Tensor) -> Format | None:
         """The fastest that keeps `dtype`'s precision; None if torch is faster or must be used."""
         rows = ids.numel() / self._experts
-        if dtype == torch.bfloat16:
-            if Format.PANELS in self.formats and rows >= AMX_ROWS:
+        if dtype not in (torch.bfloat16, torch.float32):
+            return None
+        if dtype == torch.bfloat16 and rows >= SEVERAL_ROWS:
+            if Format.PANELS in self.formats:
                 return Format.PANELS
             if Format.PAIRS in self.formats and rows <= FEW_ROWS:
                 return Format.PAIRS
-        elif dtype != torch.float32:
-            return None
         return self._exact if rows <= cpu_matmul.few_rows(dtype) else None
 
     def __call__(

@@ -17,7 +17,7 @@ from afdserve.logs import log
 
 SOURCE = Path(__file__).with_name("layer.c")
 """It includes the other C files beside it."""
-FLAGS = ("-O3", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC")
+FLAGS = ("-O3", "-march=native", "-ffp-contract=fast", "-fopenmp", "-D_GNU_SOURCE")
 FEW_ROWS = 72
 """Up to this many rows for each matrix, reading the weights costs more than the arithmetic."""
 
@@ -53,7 +53,7 @@ def _build() -> Path:
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
             built = Path(scratch) / library.name
-            command += [str(SOURCE), "-lm", "-o", str(built)]
+            command += ["-shared", "-fPIC", str(SOURCE), "-lm", "-o", str(built)]
             subprocess.run(command, check=True, capture_output=True, timeout=120)
             built.replace(library)
     return library

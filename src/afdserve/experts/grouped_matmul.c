@@ -29,6 +29,7 @@ typedef struct {
     int64_t n, k, start, stop, columns;
 } Block;
 
+#include "team.c"
 #include "vectors.c"
 #if defined(__AMX_BF16__)
 #include "amx.c"
@@ -82,8 +83,12 @@ void grouped_matmul(const char *x, const char *w, float *y, const int64_t *exper
                     const int64_t *starts, int64_t groups, int64_t n, int64_t k, int64_t format,
                     int64_t threads) {
     Product product = {x, w, y, experts, starts, groups, n, k, format};
+    Cores cores = {0};
 #pragma omp parallel num_threads(threads)
-    multiply(&product);
+    {
+        take_a_core(&cores);
+        multiply(&product);
+    }
 }
 
 int can_multiply(int64_t format) {

@@ -106,9 +106,11 @@ void expert_layer(const Layer *layer, const void *hidden, const int32_t *ids, co
     const int64_t together = format == PANELS ? PANEL : 1; /* A panel's rows share cache lines. */
     Product up = {x, layer->up, y, experts, starts, groups, 2 * width, h, format};
     Product down = {x, layer->down, y, experts, starts, groups, h, width, format};
+    Cores cores = {0};
 
 #pragma omp parallel num_threads(threads)
     {
+        take_a_core(&cores);
 #pragma omp for schedule(static, together)
         for (int64_t row = 0; row < rows; row++) {
             const int64_t pick = pick_of_row[row], at = pick / top_k * h;
