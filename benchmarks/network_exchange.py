@@ -28,7 +28,7 @@ from afdserve.ports import reserve_ports
 IDENTITY = Identity("none", "bfloat16", None, 2048, 128, 8, ("first", "second"))
 STEP = 24
 """Exchanges that are timed together, in one graph on a GPU."""
-ROUNDS = 15
+ROUNDS = 11
 START_TIMEOUT_S = 300
 EXCHANGES = {
     "local": {"connector": "local"},

@@ -88,7 +88,10 @@ def ranks():
 
 def assert_near_answers(exchange, tokens, lane=0):
     request = toy.batch(tokens, seed=tokens)
-    answer, wanted = exchange.compute(1, *request, lane=lane), toy.expected(1, *request)
+    exchange.ring()
+    answer = exchange.compute(1, *(part.to(exchange.device) for part in request), lane=lane).cpu()
+    exchange.check()
+    wanted = toy.expected(1, *request)
     errors = (answer - wanted).norm(dim=1) / wanted.norm(dim=1)
     assert errors.min() > 1e-3 and errors.max() < 0.2 and errors.mean() < 0.08
 
@@ -96,6 +99,16 @@ def assert_near_answers(exchange, tokens, lane=0):
 @pytest.mark.parametrize("tokens", [1, 40, 93])
 def test_fp8_answers_are_near_the_exact_ones(ranks, tokens):
     assert_near_answers(ranks[1], tokens, lane=tokens % 2)
+
+
+@pytest.mark.gpu
+def test_fp8_between_a_gpu_and_shards_on_a_gpu_and_a_cpu():
+    with Deployment(connector="network", num_ffn_ranks=2, connector_extra_config=FP8) as d:
+        d.ffn_process(0, "cuda:0")
+        d.ffn(1)
+        exchange = d.attention(device=torch.device("cuda", 0))
+        for tokens in (1, 40, 93):
+            assert_near_answers(exchange, tokens)
 
 
 def test_a_replacement_answers_an_fp8_request_from_the_untouched_lane(ranks):

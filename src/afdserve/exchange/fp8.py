@@ -11,6 +11,7 @@ import torch
 
 E4M3 = torch.float8_e4m3fn
 LARGEST = torch.finfo(E4M3).max
+LEAST_SCALE = torch.finfo(torch.float32).tiny
 SCALE_BYTES = 4
 CHUNK_ROWS = 1024
 """Bounds the float32 temporaries, which on a GPU compete with the KV cache."""
@@ -28,9 +29,9 @@ class PackedRows:
 
     def __init__(self, memory: torch.Tensor, tokens: int, hidden_size: int) -> None:
         self.row_bytes = packed_row_bytes(hidden_size)
-        self.data = memory.view(-1).view(torch.uint8)[: tokens * self.row_bytes].view(tokens, -1)
-        self._values = self.data[:, :hidden_size].view(E4M3)
-        self._scales = self.data.view(torch.float32)[:, -1:]
+        data = memory.view(-1).view(torch.uint8)[: tokens * self.row_bytes].view(tokens, -1)
+        self._values = data[:, :hidden_size].view(E4M3)
+        self._scales = data.view(torch.float32)[:, -1:]
         self._stream = torch.cuda.Stream(memory.device, priority=-1) if memory.is_cuda else None
 
     def pack(self, rows: torch.Tensor, chosen: torch.Tensor | None = None) -> None:
@@ -39,10 +40,8 @@ class PackedRows:
             for part in _chunks(len(rows if chosen is None else chosen)):
                 source = rows[part] if chosen is None else rows[chosen[part].to(rows.device)]
                 values = source.to(torch.float32, copy=True)
-                scales = self._scales[part]
-                largest = values.abs().amax(1, keepdim=True)
-                torch.clamp(largest / LARGEST, min=torch.finfo(torch.float32).tiny, out=scales)
-                self._values[part] = values.div_(scales)
+                scales = values.abs().amax(1, keepdim=True).div_(LARGEST).clamp_(min=LEAST_SCALE)
+                self._values[part], self._scales[part] = values.div_(scales), scales
 
     def unpack(self, rows: torch.Tensor, chosen: torch.Tensor | None = None) -> None:
         """The reverse of `pack`. Rows that are not chosen stay as they are."""
@@ -66,7 +65,8 @@ class PackedRows:
 
 def _widen(values: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
     if values.is_cuda:
-        return values.float().mul_(scales)
+        # Every value reads its scale, which may lie in host memory.
+        return values.float().mul_(scales.clone())
     # On a CPU torch converts one value at a time. Moved into a float16's sign, exponent and
     # mantissa, the same bits are worth 1/256 of the value. A row with a NaN has such a scale too.
     bits = values.view(torch.int8).short().bitwise_left_shift_(7).bitwise_and_(~0x4000)

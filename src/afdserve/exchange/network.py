@@ -16,18 +16,20 @@ from afdserve.exchange.fp8 import PackedRows
 from afdserve.exchange.inbox import Attachment, Inbox, Request, Station
 from afdserve.exchange.mailbox import Mailbox
 from afdserve.exchange.messages import Answered, Attached, AttachNetwork, Post
-from afdserve.exchange.nixl_agent import Agent
+from afdserve.exchange.nixl_agent import Agent, memory_for
 
 QUARANTINE_S = 60.0
+CPU = torch.device("cpu")
 
 
 class NetworkInbox(Inbox):
     def __init__(self, station: Station, lane: int, mirror: Mailbox, channel: Channel) -> None:
         super().__init__(station, lane, mirror.tokens)
         self.rows = mirror.rows(0, station.device)
-        self.buffers = (self.rows.hidden.data_ptr(), self.rows.answer.data_ptr())
+        hidden, answer = mirror.matrices(CPU)
+        self.buffers = (hidden.data_ptr(), answer.data_ptr())
         """Where the relay writes the rows, and where it reads the answer."""
-        self._ids, self._weights = (part.numpy() for part in mirror.routing(torch.device("cpu")))
+        self._ids, self._weights = (part.numpy() for part in mirror.routing(CPU))
         self._channel = channel
         self._request: Request | None = None
 
@@ -59,7 +61,7 @@ class Fp8Inbox(NetworkInbox):
         super().__init__(station, lane, mirror, channel)
         self._incoming = PackedRows(self.rows.answer, *self.rows.answer.shape)
         self._outgoing = PackedRows(self.rows.hidden, *self.rows.hidden.shape)
-        self.buffers = (self._incoming.data.data_ptr(), self._outgoing.data.data_ptr())
+        self.buffers = self.buffers[::-1]
 
     def take(self) -> Request | None:
         if (request := super().take()) is not None:
@@ -90,7 +92,8 @@ class Mirrors:
             if entry[0] < time.monotonic() and entry[1].tokens == tokens:
                 self._resting.remove(entry)
                 return entry[1]
-        mirror = Mailbox.allocate(self._station.identity, tokens, 1, self._station.device)
+        station = self._station
+        mirror = Mailbox.allocate(station.identity, tokens, 1, memory_for(station.device))
         agent.register(mirror.payload.data)
         return mirror
 

@@ -25,6 +25,15 @@ def _rdma_devices() -> list[str]:
     return [path.name for path in Path("/sys/class/infiniband").glob("*")]
 
 
+def memory_for(device: torch.device) -> torch.device:
+    """Where a rank on `device` keeps what NIXL moves.
+
+    Over TCP it passes through host memory anyway, and the rank's own kernels reach that much sooner
+    than UCX reaches a GPU's.
+    """
+    return device if _rdma_devices() else torch.device("cpu")
+
+
 def check_interface(name: str | None) -> None:
     known = [*psutil.net_if_addrs(), *_rdma_devices()]
     for device in name.split(",") if name else []:

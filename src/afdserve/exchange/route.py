@@ -11,8 +11,9 @@ from afdserve.errors import ProtocolError
 from afdserve.exchange import fp8, mailbox
 from afdserve.exchange.doorbell import Doorbell
 from afdserve.exchange.mailbox import Mailbox, Rows
+from afdserve.exchange.memory import HostRegion
 from afdserve.exchange.messages import Post
-from afdserve.exchange.nixl_agent import Agent, Place, Run, Transfer
+from afdserve.exchange.nixl_agent import Agent, Place, Run, Transfer, memory_for
 
 CPU = torch.device("cpu")
 
@@ -42,6 +43,9 @@ class Payload(ABC):
     def unload(self, needed: np.ndarray) -> None:
         """Leave in the lane the answer that was read."""
 
+    def close(self) -> None:  # noqa: B027
+        """Free what it allocated."""
+
 
 class ExactPayload(Payload):
     """NIXL reads and writes the lane itself."""
@@ -59,15 +63,18 @@ class ExactPayload(Payload):
 
 
 class Fp8Payload(Payload):
-    """The rows pass through a buffer of the relay's own, on the lane's device."""
+    """The rows pass through a buffer of the relay's own. The lane's device packs them."""
 
     def __init__(self, box: Mailbox, rows: Rows) -> None:
-        size = box.identity.hidden_size
-        self.memory = torch.empty(
-            box.tokens * fp8.packed_row_bytes(size), dtype=torch.uint8, device=rows.hidden.device
-        )
+        width, device = box.identity.hidden_size, rows.hidden.device
+        size = box.tokens * fp8.packed_row_bytes(width)
+        self._region = HostRegion(size) if memory_for(device) == CPU else None
+        if self._region is None:
+            self.memory = on_device = torch.empty(size, dtype=torch.uint8, device=device)
+        else:
+            self.memory, on_device = self._region.data, self._region.on(device)
         self.outgoing = self.incoming = Place.of(self.memory)
-        self._rows, self._packed = rows, fp8.PackedRows(self.memory, box.tokens, size)
+        self._rows, self._packed = rows, fp8.PackedRows(on_device, box.tokens, width)
 
     @staticmethod
     def _chosen(needed: np.ndarray) -> torch.Tensor | None:
@@ -79,6 +86,10 @@ class Fp8Payload(Payload):
 
     def unload(self, needed: np.ndarray) -> None:
         self._packed.unpack(self._rows.answer[: len(needed)], self._chosen(needed))
+
+    def close(self) -> None:
+        if self._region is not None:
+            self._region.close()
 
 
 class Mirror(NamedTuple):
@@ -174,3 +185,4 @@ class Route:
         for transfer in {self.transfer, self._read}:
             if transfer is not None:
                 transfer.release()
+        self.payload.close()
