@@ -6,7 +6,7 @@ import random
 import pytest
 
 from afdserve.exchange.inbox import Request
-from afdserve.ffn.scheduler import ACTIVE_FOR_WAITS, Scheduler
+from afdserve.ffn.scheduler import ACTIVE_FOR_WAITS, CATCH_UP_BATCHES, Scheduler
 
 LAYERS, WAIT = 12, 2.0
 
@@ -74,10 +74,10 @@ def test_a_batch_stays_within_the_token_limit():
     assert [scheduler.next_batch(0.0) for _ in range(2)] == [requests[:2], requests[2:]]
 
 
-def simulate(wait, attention_times, seed):
+def simulate(wait, attention_times, seed, halves=1):
     """Senders start at random moments. Returns the batch sizes, and the longest wait."""
     scheduler, draw, compute = Scheduler(LAYERS, 100, wait), random.Random(seed), 0.4
-    lanes = [Lane() for _ in attention_times]
+    lanes = [Lane(index % halves) for index in range(len(attention_times))]
     arrivals = [(draw.uniform(0, LAYERS), index, 0) for index in range(len(lanes))]
     heapq.heapify(arrivals)
     now, sizes, posted, longest = 0.0, [], {}, 0.0
@@ -105,6 +105,14 @@ def test_sync_draws_senders_with_random_offsets_into_one_batch(seed):
     sizes, longest = simulate(WAIT, [0.1] * 8, seed)
     assert set(sizes[300:]) == {8}
     assert longest <= WAIT + 8 * 0.4
+
+
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("wait", [WAIT, 0.8])
+def test_senders_merge_though_the_queue_is_longer_than_the_bound(seed, wait):
+    sizes, longest = simulate(wait, [0.1] * 32, seed, halves=2)
+    assert sum(sizes[700:]) / len(sizes[700:]) >= 14
+    assert longest <= wait + (32 + CATCH_UP_BATCHES) * 0.4
 
 
 @pytest.mark.parametrize("seed", range(5))

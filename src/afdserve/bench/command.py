@@ -110,6 +110,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--lanes", "for each sender; 2 is DBO", type=_list(_count(2)), default="1,2")
     add("--dtype", "bf16, fp16 or fp8", type=_one_of(DTYPES), default="bf16", metavar="NAME")
     add("--steps", "by each sender", default=40, **steps)
+    add(
+        "--attention-us", "a sender's time for a layer", type=_count(10**6), default=90, metavar="T"
+    )
 
     add = kind("serve", "`afd serve` against `vllm serve`, through the API", engines=True)
     add("--points", "as BATCHxCONTEXT", type=_list(_point), default="1x16,16x16,64x16,128x16")

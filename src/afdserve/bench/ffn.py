@@ -85,7 +85,7 @@ def run(
             measured, merged = _serve(
                 executor, identity, device, shape=dataclasses.asdict(shape), dtype=args.dtype,
                 senders=args.senders, lanes=lanes, tokens=tokens, steps=args.steps,
-                step_s=ours * lanes * shape.expert_layers,
+                step_s=ours * lanes * shape.expert_layers, attention_s=args.attention_us / 1e6,
             )  # fmt: skip
             row: Row = {
                 "dtype": args.dtype,

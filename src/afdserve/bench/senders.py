@@ -14,7 +14,7 @@ from afdserve.bench.workload import seeded_tokens
 from afdserve.config import parse_config
 from afdserve.errors import AfdError
 from afdserve.exchange.client import Exchange
-from afdserve.exchange.mailbox import Mailbox, layer_of, next_request
+from afdserve.exchange.mailbox import Mailbox, next_request
 from afdserve.exchange.messages import Identity
 from afdserve.plan.shape import Shape
 
@@ -28,38 +28,35 @@ class _Sender:
     exchange: Exchange
     box: Mailbox
     lane: int
-    requests_left: int
+    steps_left: int
     due: float
-    """When the next step begins, or 0 during a step."""
+    """When the next request goes, or 0 while one is with the experts."""
+    layer: int = 0
     posted_at: float = 0.0
 
 
-def _drive(senders: list[_Sender], tokens: int, layers: int) -> list[tuple[int, int, float, float]]:
+def _drive(
+    senders: list[_Sender], tokens: int, layers: int, attention_s: float
+) -> list[tuple[int, int, float, float]]:
     """Each request's lane and layer, when it was posted, and when its answer was seen."""
     draw, clock = random.Random(1), time.perf_counter
     answers, progress_at = [], clock()
     while senders:
         for sender in senders:
             request = sender.box.request[0]
-            if sender.due:
-                if (now := clock()) < sender.due:
-                    continue
-                sender.due, layer = 0.0, 0
-                sender.exchange.ring()
-            elif sender.box.stamp[0] == request:
-                progress_at = now = clock()
-                layer = layer_of(request) + 1
-                answers.append((sender.lane, layer - 1, sender.posted_at, now))
-                sender.requests_left -= 1
-                if layer == layers:
-                    sender.due = now + draw.uniform(0, BETWEEN_STEPS_S)
-                    senders = [other for other in senders if other.requests_left]
-                    continue
-            else:
-                continue
-            sender.posted_at, sender.box.request[0] = now, next_request(request, layer, tokens)
-            if sender.exchange.rings:
-                sender.exchange.ring()
+            if not sender.due and sender.box.stamp[0] == request:
+                progress_at = clock()
+                answers.append((sender.lane, sender.layer, sender.posted_at, progress_at))
+                sender.layer, sender.due = (sender.layer + 1) % layers, progress_at + attention_s
+                if not sender.layer:
+                    sender.steps_left -= 1
+                    sender.due += draw.uniform(0, BETWEEN_STEPS_S)
+                    senders = [other for other in senders if other.steps_left]
+            elif sender.due and (now := clock()) >= sender.due:
+                sender.box.request[0] = next_request(request, sender.layer, tokens)
+                sender.posted_at, sender.due = now, 0.0
+                if sender.exchange.rings or not sender.layer:
+                    sender.exchange.ring()
         if clock() - progress_at > SILENCE_S:
             raise AfdError(f"The FFN rank gave no answer for {SILENCE_S:g} s. See its log above.")
     return answers
@@ -86,6 +83,7 @@ def measure(
     tokens: int,
     steps: int,
     step_s: float,
+    attention_s: float,
 ) -> dict[str, float]:
     """The senders' first steps begin at random offsets within `step_s`."""
     config, model, where = parse_config(settings), Shape(**shape), torch.device(device)
@@ -99,11 +97,11 @@ def measure(
             values = seeded_tokens(model, tokens, dtype, rank, where)
             for part, value in zip(box.rows(0, where), values, strict=False):
                 part.copy_(value)
-            playing.append(_Sender(exchange, box, lane, steps * layers, offset))
+            playing.append(_Sender(exchange, box, lane, steps, offset))
     if where.type == "cuda":
         torch.cuda.synchronize()
     started = time.perf_counter()
     for sender in playing:
         sender.due += started
-    answers = _drive(playing, tokens, layers)
+    answers = _drive(playing, tokens, layers, attention_s)
     return {"served_s": _served_seconds(answers), "elapsed_s": time.perf_counter() - started}

@@ -26,6 +26,8 @@ FIELDS = tl.constexpr(4)
 
 COUNT_STRIDE = tl.constexpr(8)
 """Counters that share a cache sector would be incremented one after another."""
+WRITTEN = tl.constexpr(1)
+"""Beside an expert's count of picks is a counter for the layer's use, which starts at 0."""
 ROUTING_TOKENS = tl.constexpr(32)
 ANSWER_COLUMNS = tl.constexpr(1024)
 
@@ -82,7 +84,7 @@ def _gather(  # type: ignore[no-untyped-def]
 
 @triton.jit
 def _answer(  # type: ignore[no-untyped-def]
-    records, parts, ids, counts, load,
+    records, parts, ids, weights, counts, load,
     COUNT: tl.constexpr, H: tl.constexpr, PARTS: tl.constexpr, BLOCK_E: tl.constexpr,
     EARLY: tl.constexpr,
 ):  # fmt: skip
@@ -92,16 +94,19 @@ def _answer(  # type: ignore[no-untyped-def]
     answer_at = tl.load(records + token * FIELDS + ANSWER_AT)
     total = tl.zeros([ANSWER_COLUMNS], tl.float32)
     for part in tl.static_range(PARTS):
-        defined = h < H
+        pick, defined, weight = token * PARTS + part, h < H, 1.0
         if ids is not None:
-            defined &= tl.load(ids + token * PARTS + part) < COUNT
-        total += tl.load(parts + (token * PARTS + part) * H + h, defined, other=0.0).to(tl.float32)
+            defined &= tl.load(ids + pick) < COUNT
+            weight = tl.load(weights + pick)
+        values = tl.load(parts + pick * H + h, defined, other=0.0, eviction_policy="evict_first")
+        total += weight * values.to(tl.float32)
     answer = tl.multiple_of(answer_at.to(parts.dtype), 16)
     tl.store(answer + h, total.to(parts.dtype.element_ty), (answer_at != 0) & (h < H))
     if (token == 0) & (tl.program_id(1) == 0):
         expert = tl.arange(0, BLOCK_E)
         count = tl.atomic_xchg(counts + expert * COUNT_STRIDE, 0, expert < COUNT, sem="relaxed")
         tl.atomic_add(load + expert, count.to(tl.int64), expert < COUNT, sem="relaxed")
+        tl.store(counts + expert * COUNT_STRIDE + WRITTEN, 0, expert < COUNT)
 
 
 class Batch:
@@ -159,10 +164,10 @@ class Batch:
         )  # fmt: skip
 
     def answer(self, parts: torch.Tensor) -> None:
-        """Write to the lanes. `parts` is [tokens, hidden_size], or has a row for each pick."""
+        """Write to the lanes. `parts` is each token's sum, or each pick's unweighted output."""
         by_pick, count = parts.dim() == 3, len(self.experts)
         _answer[(len(parts), triton.cdiv(self.hidden_size, ANSWER_COLUMNS.value))](
-            self.records, parts, self.ids if by_pick else None, self.counts, self.load,
+            self.records, parts, self.ids if by_pick else None, self.weights, self.counts, self.load,
             count, self.hidden_size, self.top_k if by_pick else 1, triton.next_power_of_2(count),
             **self.early,
         )  # fmt: skip

@@ -11,10 +11,11 @@ import math
 import torch
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from afdserve.early_launch import after_previous, is_hopper
-from afdserve.experts.batch import COUNT_STRIDE, FIELDS, ROW_AT, Batch
+from afdserve.experts.batch import COUNT_STRIDE, FIELDS, ROW_AT, WRITTEN, Batch
 from afdserve.experts.reference import ExpertWeights
 from afdserve.experts.tiles import Tile, choose_tiles
 
@@ -72,81 +73,105 @@ def _find(keys, work, COLUMN_TILES: tl.constexpr, PICKS: tl.constexpr):  # type:
     return expert, count, item % tiles, item // tiles
 
 
-@triton.jit(do_not_specialize=["ahead"])
+@triton.jit
+def _multiply_tile(  # type: ignore[no-untyped-def]
+    matrices, matrix_scales, x, x_scales, out, picks, records, expert, tile, count,
+    N: tl.constexpr, DEPTH: tl.constexpr, K: tl.constexpr, UP: tl.constexpr,
+    PICKS: tl.constexpr, LINES: tl.constexpr, STEP: tl.constexpr, STAGES: tl.constexpr,
+    KEEP: tl.constexpr,
+):  # fmt: skip
+    """One tile of an expert's lines, times the rows of the first `count` of `picks`."""
+    real = tl.arange(0, PICKS) < count
+    pick = tl.load(picks + tl.arange(0, PICKS), real, other=0)
+    row = pick // K if UP else pick
+    if UP and x_scales is None:
+        rows = tl.multiple_of(tl.load(records + row * FIELDS + ROW_AT).to(x.dtype), 16)
+    else:
+        rows = x + row * DEPTH
+    right = rows[:, None] + tl.arange(0, STEP)[None, :]
+    column = tile * (LINES // 2 if UP else LINES)
+
+    product = tl.zeros([LINES, PICKS], tl.float32)
+    for at in tl.range(0, DEPTH // STEP, num_stages=STAGES):
+        block = matrices.load([expert * N + tile * LINES, at * STEP])
+        values = tl.load(right + at * STEP, real[:, None], other=0.0).T
+        if x_scales is None:
+            product = tl.dot(block, values, product)
+        else:
+            groups: tl.constexpr = DEPTH // GROUP
+            row_scale = tl.load(x_scales + row * groups + at)[None, :]
+            scale_at = matrix_scales + (expert * N + column) // GROUP * groups + at
+            scale = row_scale * tl.load(scale_at)
+            if UP:
+                other = row_scale * tl.load(scale_at + N // 2 // GROUP * groups)
+                scale = tl.where(tl.arange(0, LINES)[:, None] // 8 % 2 == 0, scale, other)
+            product += tl.dot(block, values) * scale
+
+    if UP:
+        paired = product.reshape(LINES // 16, 2, 8, PICKS).permute(0, 2, 3, 1)
+        gate, up = paired.reshape(LINES // 2, PICKS, 2).split()
+        result = gate * tl.sigmoid(gate) * up
+        target = out + pick[None, :] * (N // 2) + column + tl.arange(0, LINES // 2)[:, None]
+    else:
+        result = product
+        target = out + pick[None, :] * N + column + tl.arange(0, LINES)[:, None]
+    tl.store(target, result.to(out.dtype.element_ty), real[None, :], eviction_policy=KEEP)
+
+
+@triton.jit(do_not_specialize=["ahead", "overlap"])
 def _multiply(  # type: ignore[no-untyped-def]
-    matrices, described, matrix_scales, x, x_scales, out, counts, picks, records, weights, ahead,
+    matrices, raw, matrix_scales, x, x_scales, out, counts, picks, records, ahead, overlap,
     COUNT: tl.constexpr, N: tl.constexpr, DEPTH: tl.constexpr, K: tl.constexpr,
     CAPACITY: tl.constexpr, BLOCK_E: tl.constexpr, UP: tl.constexpr,
-    PICKS: tl.constexpr, LINES: tl.constexpr, STEP: tl.constexpr, STAGES: tl.constexpr,
-    PACKED: tl.constexpr,
-    EARLY: tl.constexpr,
+    PICKS: tl.constexpr, FEW: tl.constexpr, LINES: tl.constexpr, STEP: tl.constexpr,
+    STAGES: tl.constexpr, KEEP: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
-    """out[pick] = matrices[expert] @ the pick's row, for `matrices` of [COUNT, N, DEPTH]."""
+    """out[pick] = matrices[expert] @ the pick's row, for `matrices` of [COUNT * N, DEPTH]."""
     experts = tl.arange(0, BLOCK_E)
     counted = tl.load(counts + experts * COUNT_STRIDE, experts < COUNT, other=0)
     counted = tl.minimum(counted, CAPACITY)
     ends = tl.cumsum(tl.cdiv(counted, PICKS)) * (N // LINES)
     keys, total = ends.to(tl.int64) << 32 | (experts << 16 | counted), tl.max(ends)
 
-    if EARLY and ((tl.program_id(0) < tl.minimum(total, 264)) & (ahead > 0)):
-        # The weights do not depend on the previous kernel, so fetch them while it ends.
+    if EARLY and ((tl.program_id(0) < total) & (ahead > 0)):
         first, _, _, first_tile = _find(keys, tl.program_id(0), N // LINES, PICKS)
-        lines = first.to(tl.int64) * N + first_tile * LINES + tl.arange(0, LINES)
         tl.inline_asm_elementwise(
-            "cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0;", "=r,l,r",
-            [matrices + lines * DEPTH, ahead], tl.int32, is_pure=False, pack=1,
+            "{ .reg .pred p; mov.u32 $0, %tid.x; setp.eq.u32 p, $0, 0; "
+            "@p cp.async.bulk.prefetch.L2.global [$1], $2; }", "=&r,l,r",
+            [raw + (first.to(tl.int64) * N + first_tile * LINES) * DEPTH, ahead],
+            tl.int32, is_pure=False, pack=1,
         )  # fmt: skip
-    after_previous(EARLY)
+
+    # In 16 bits the second product follows the first directly. It then starts on experts that
+    # the first has finished, so that the memory stays busy between the two.
+    overlaps: tl.constexpr = EARLY and x_scales is None
+    if overlaps and not UP:
+        gdc_launch_dependents()
+    else:
+        after_previous(EARLY)
 
     for work in range(tl.program_id(0), total, tl.num_programs(0)):
         expert, count, pick_tile, tile = _find(keys, work, N // LINES, PICKS)
-        place = pick_tile * PICKS + tl.arange(0, PICKS)
-        real = place < count
-        pick = tl.load(picks + expert * CAPACITY + place, real, other=0)
-        row = pick // K if UP else pick
-        if UP and x_scales is None:
-            rows = tl.multiple_of(tl.load(records + row * FIELDS + ROW_AT).to(x.dtype), 16)
+        written = counts + expert * COUNT_STRIDE + WRITTEN
+        if overlaps and not UP:
+            if overlap == 0:
+                gdc_wait()
+            elif tl.atomic_add(written, 0, sem="acquire") < count * DEPTH:
+                gdc_wait()
+        own, left = picks + expert * CAPACITY + pick_tile * PICKS, count - pick_tile * PICKS
+        if FEW < PICKS and left <= FEW:
+            _multiply_tile(
+                matrices, matrix_scales, x, x_scales, out, own, records, expert, tile, left,
+                N, DEPTH, K, UP, FEW, LINES, STEP, STAGES, KEEP,
+            )  # fmt: skip
         else:
-            rows = x + row * DEPTH
-        step = tl.arange(0, STEP)[None, :]
-        right = rows[:, None] + step
-        line = expert * N + tile * LINES
-        left = matrices + line.to(tl.int64) * DEPTH
-        own = tl.arange(0, LINES)[:, None]
-        if PACKED:
-            left += own // 16 * 16 * DEPTH + own % 16 * STEP + step
-        else:
-            left += own * DEPTH + step
-        column = tile * (LINES // 2 if UP else LINES)
-
-        product = tl.zeros([LINES, PICKS], tl.float32)
-        for at in tl.range(0, DEPTH // STEP, num_stages=STAGES):
-            if described is None:
-                block = tl.load(left + at * STEP * (16 if PACKED else 1))
-            else:
-                block = described.load([line, at * STEP])
-            values = tl.load(right + at * STEP, real[:, None], other=0.0).T
-            if x_scales is None:
-                product = tl.dot(block, values, product)
-            else:
-                groups: tl.constexpr = DEPTH // GROUP
-                row_scale = tl.load(x_scales + row * groups + at)[None, :]
-                scale_at = matrix_scales + (expert * N + column) // GROUP * groups + at
-                scale = row_scale * tl.load(scale_at)
-                if UP:
-                    other = row_scale * tl.load(scale_at + N // 2 // GROUP * groups)
-                    scale = tl.where(tl.arange(0, LINES)[:, None] // 8 % 2 == 0, scale, other)
-                product += tl.dot(block, values) * scale
-
-        if UP:
-            paired = product.reshape(LINES // 16, 2, 8, PICKS).permute(0, 2, 3, 1)
-            gate, up = paired.reshape(LINES // 2, PICKS, 2).split()
-            result = gate * tl.sigmoid(gate) * up
-            target = out + pick[None, :] * (N // 2) + column + tl.arange(0, LINES // 2)[:, None]
-        else:
-            result = product * tl.load(weights + pick)[None, :]
-            target = out + pick[None, :] * N + column + tl.arange(0, LINES)[:, None]
-        tl.store(target, result.to(out.dtype.element_ty), real[None, :])
+            _multiply_tile(
+                matrices, matrix_scales, x, x_scales, out, own, records, expert, tile, left,
+                N, DEPTH, K, UP, PICKS, LINES, STEP, STAGES, KEEP,
+            )  # fmt: skip
+        if overlaps and UP and overlap != 0:
+            tl.debug_barrier()
+            tl.atomic_add(written, tl.minimum(left, PICKS) * (LINES // 2), sem="release")
 
 
 @functools.cache
@@ -230,13 +255,13 @@ class FusedExperts:
         lines, step = math.gcd(tile.lines, height), math.gcd(tile.step, depth)
         picks, up = tokens * batch.top_k, matrices is self._layer.up
         items = min(picks, count + picks // tile.picks) * (height // lines)
-        described = None
-        if tile.tma == 1:
-            described = TensorDescriptor.from_tensor(matrices.view(-1, depth), [lines, step])
+        described = TensorDescriptor.from_tensor(matrices.view(-1, depth), [lines, step])
         _multiply[(min(items, tile.programs or items),)](
-            matrices, described, scales, *x, out, batch.counts, batch.picks, batch.records,
-            batch.weights, min(tile.ahead, depth * matrices.itemsize),
+            described, matrices, scales, *x, out, batch.counts, batch.picks, batch.records,
+            int(tile.ahead * lines * depth * matrices.itemsize) // 16 * 16, self.overlap,
             count, height, depth, batch.top_k, batch.capacity, triton.next_power_of_2(count), up,
-            tile.picks, lines, step, tile.stages, tile.tma == 2,
+            tile.picks, tile.few, lines, step, tile.stages, "evict_last" if tile.keep else "",
             num_warps=tile.warps, num_stages=tile.stages, **batch.early,
         )  # fmt: skip
+
+    overlap = 1

@@ -5,16 +5,19 @@ from typing import NamedTuple
 
 class Tile(NamedTuple):
     picks: int
+    few: int
     lines: int
     step: int
     warps: int
     stages: int
-    tma: bool = False
+    keep: int = 0
     programs: int = 0
-    ahead: int = 0
+    ahead: float = 0
 
 
 def choose_tiles(picks_per_expert: float, *, fp8: bool) -> tuple[Tile, Tile]:
-    picks = 16 if picks_per_expert <= 8 else 64
-    tile = Tile(picks, 64 if picks == 16 else 128, 128, 4, 4)
+    if picks_per_expert <= 8:
+        tile = Tile(16, 16, 64, 128, 4, 3)
+    else:
+        tile = Tile(64, 32, 128, 128, 4, 4) if fp8 else Tile(64, 32, 128, 64, 4, 3)
     return tile, tile

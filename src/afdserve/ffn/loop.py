@@ -102,6 +102,7 @@ class Loop:
     def _step(self) -> bool:
         """Returns whether a batch was started."""
         self._collect()
+        now = time.monotonic()
         for inbox in list(self._free):
             try:
                 request = inbox.take()
@@ -109,17 +110,17 @@ class Loop:
                 self._drop(inbox, error)
                 continue
             if request is not None:
-                self._admit(request)
+                self._admit(request, now)
         if not self.executor.has_room:
             return False
-        now = time.monotonic()
-        batch = self.scheduler.next_batch(now)
+        busy = self.executor.busy
+        batch = self.scheduler.next_batch(now, computing=busy)
         if not batch:
             return False
-        if not self.executor.busy:
-            self._progress_at = now
-        counters, tokens = self.counters, sum(request.tokens for request in batch)
+        if not busy:
+            self._progress_at = time.monotonic()
         self.executor.start(batch)
+        counters, tokens = self.counters, sum(request.tokens for request in batch)
         counters.requests += len(batch)
         counters.batches += 1
         counters.tokens += tokens
@@ -127,15 +128,15 @@ class Loop:
         self._collect()
         return True
 
-    def _admit(self, request: Request) -> None:
-        request.seen_at = now = time.monotonic()
+    def _admit(self, request: Request, now: float) -> None:
+        request.seen_at = now
         answered_at = self._free.pop(request.inbox)
         if request.layer and answered_at:
             self.counters.attention_seconds += now - answered_at
-        self._pacer.saw_activity()
         if request.tokens:
             self.scheduler.add(request, now)
         else:
+            self._pacer.saw_activity()
             self._answer(request, now)
 
     def _collect(self) -> None:

@@ -4,7 +4,9 @@ from dataclasses import dataclass
 
 from afdserve.exchange.inbox import Inbox, Request
 
+INFINITY = float("inf")
 MAX_BATCH_REQUESTS = 32
+CATCH_UP_BATCHES = 5
 ACTIVE_FOR_WAITS = 4
 """A lane that has posted nothing for this many times the bound is idle, and nobody waits."""
 
@@ -23,23 +25,30 @@ class _Track:
     """Where a lane is: the layer of its request, or of the one expected next."""
 
     layer: int
-    expected_until: float = float("inf")
+    expected_until: float = INFINITY
 
 
 @dataclass(slots=True)
 class _Group:
     requests: list[Request]
     since: float
+    """On the idle clock."""
+    caught_up: int
+    tokens: int = 0
     held_since: float | None = None
 
 
 class Scheduler:
     """Merges requests for one layer, so that the experts' weights are read once for all.
 
-    With `wait_s` above zero (sync mode) a layer is held, for at most that long, while an active
-    lane is on its way to it; and lanes that are behind go first, until they have caught up. A
-    lane waits only for the same micro-batch of other ranks. With zero (async mode) the layer
-    that has waited longest goes at once.
+    With `wait_s` above zero (sync mode) a layer is held while an active lane is on its way to
+    it, so lanes that are behind go first, until they have caught up. A lane waits only for the
+    same micro-batch of other ranks. With zero (async mode) the layer that has waited longest
+    goes at once.
+
+    A hold ends once the rank has stood idle for `wait_s`, or CATCH_UP_BATCHES have overtaken it.
+    Time in a queue of other ended holds does not count: behind a long queue every hold would
+    end, and lanes would never merge to shorten it.
     """
 
     def __init__(self, layers: int, max_tokens: int, wait_s: float) -> None:
@@ -47,11 +56,20 @@ class Scheduler:
         self._layers, self._max_tokens, self._wait_s = layers, max_tokens, wait_s
         self._tracks: dict[Inbox, _Track] = {}
         self._groups: dict[tuple[int, int], _Group] = {}
+        self._idle_s, self._idle_since = 0.0, INFINITY
+        self._caught_up = 0
+        """Batches that went without a hold having to end."""
+
+    def _idle_clock(self, now: float) -> float:
+        return self._idle_s + max(now - self._idle_since, 0.0)
 
     def add(self, request: Request, now: float) -> None:
         self._tracks[request.inbox] = _Track(request.layer)
         key = (request.layer, request.inbox.lane if self._wait_s else 0)
-        self._groups.setdefault(key, _Group([], now)).requests.append(request)
+        if (group := self._groups.get(key)) is None:
+            group = self._groups[key] = _Group([], self._idle_clock(now), self._caught_up)
+        group.requests.append(request)
+        group.tokens += request.tokens
 
     def answered(self, request: Request, now: float) -> None:
         if request.inbox in self._tracks:
@@ -62,14 +80,24 @@ class Scheduler:
         self._tracks.pop(inbox, None)
         for key, group in list(self._groups.items()):
             group.requests = [request for request in group.requests if request.inbox is not inbox]
+            group.tokens = sum(request.tokens for request in group.requests)
             if not group.requests:
                 del self._groups[key]
 
-    def next_batch(self, now: float) -> list[Request]:
-        """Requests for one layer, or none. Groups are kept oldest first, so none starves."""
+    def next_batch(self, now: float, *, computing: bool = False) -> list[Request]:
+        """Requests for one layer, or none. Groups are kept oldest first, so none starves.
+
+        `computing` says that an earlier batch is still running.
+        """
+        self._idle_s, self._idle_since = self._idle_clock(now), INFINITY
         for key, group in self._groups.items():
             awaited = self._wait_s > 0 and self._awaits_a_lane(key, group, now)
-            if not awaited or now - group.since >= self._wait_s:
+            if (
+                not awaited
+                or self._idle_s - group.since >= self._wait_s
+                or self._caught_up - group.caught_up >= CATCH_UP_BATCHES
+            ):
+                self._caught_up += not awaited
                 if group.held_since is not None:
                     self.counters.waits += 1
                     self.counters.wait_timeouts += awaited
@@ -77,39 +105,43 @@ class Scheduler:
                 return self._take(key, group)
             if group.held_since is None:
                 group.held_since = now
+        if not computing:
+            self._idle_since = now
         return []
 
     def patience(self, now: float) -> float:
         """How long `next_batch` would stay empty if nothing else happened."""
         if not self._groups:
-            return float("inf")
-        moments = [group.since + self._wait_s for group in self._groups.values()]
+            return INFINITY
+        start = now - self._idle_clock(now)
+        moments = [start + group.since + self._wait_s for group in self._groups.values()]
         moments += [t.expected_until for t in self._tracks.values() if t.expected_until > now]
         return max(min(moments) - now, 0.0)
 
     def _awaits_a_lane(self, key: tuple[int, int], group: _Group, now: float) -> bool:
         layer, lane = key
-        tokens = sum(request.tokens for request in group.requests)
-        if tokens >= self._max_tokens or len(group.requests) >= MAX_BATCH_REQUESTS:
+        here = len(group.requests)
+        if group.tokens >= self._max_tokens or here >= min(MAX_BATCH_REQUESTS, len(self._tracks)):
             return False
         coming = sum(
             inbox.lane == lane and track.layer <= layer and track.expected_until > now
             for inbox, track in self._tracks.items()
         )
-        return coming > len(group.requests)
+        return coming > here
 
     def _take(self, key: tuple[int, int], group: _Group) -> list[Request]:
         count, tokens = 0, 0
         for request in group.requests[:MAX_BATCH_REQUESTS]:
-            tokens += request.tokens
-            if count and tokens > self._max_tokens:
+            if count and tokens + request.tokens > self._max_tokens:
                 break
-            count += 1
+            count, tokens = count + 1, tokens + request.tokens
         batch, group.requests = group.requests[:count], group.requests[count:]
+        group.tokens -= tokens
         group.held_since = None
         if not group.requests:
             del self._groups[key]
         # From here on the batch is ahead of this layer, and later arrivals need not wait for it.
+        following = (key[0] + 1) % self._layers
         for request in batch:
-            self._tracks[request.inbox].layer = (request.layer + 1) % self._layers
+            self._tracks[request.inbox].layer = following
         return batch
