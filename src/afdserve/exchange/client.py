@@ -17,6 +17,7 @@ from afdserve.exchange.lane import HostLane, Lane
 from afdserve.exchange.link import Link
 from afdserve.exchange.mailbox import NO_SLOT, Mailbox, layer_of, wake_value
 from afdserve.exchange.messages import Caller, Heartbeat, Identity, StepCounters, Welcome
+from afdserve.exchange.nixl_agent import memory_for
 from afdserve.exchange.relay import Relay
 from afdserve.logs import log
 from afdserve.placement import shard_experts
@@ -117,6 +118,10 @@ class Exchange:
             for link in self.links
         )
         where = torch.device("cpu") if beside_cpu else self.device
+        # NIXL moves exact rows straight from the lane. FP8 rows are best packed on the device.
+        by_network = any(link.transport == "network" for link in self.links)
+        if by_network and not self.config.connector_extra_config.network_fp8:
+            where = memory_for(where)
         for _ in range(self.lane_count):
             box = Mailbox.allocate(self.identity, self.lane_tokens, len(self.links), where)
             if self.device.type == "cuda":
