@@ -129,7 +129,8 @@ def plan_deployment(wishes: Wishes, found: Accelerators) -> Deployment:
     def environment(role: str, device: Device) -> dict[str, str]:
         if device == CPU:
             beside = bool(cards) or (not ranks and found.count > 0)
-            return cpu_environment(beside_accelerators=beside)
+            sharing = [*attention_devices, *ffn_devices].count(CPU)
+            return cpu_environment(beside_accelerators=beside, ranks=sharing)
         shared = set(attention_devices) & set(ffn_devices)
         return nccl_on_one_card(role) if shared and config.connector == "collective" else {}
 
