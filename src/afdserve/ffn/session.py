@@ -40,6 +40,10 @@ class Session:
         self._heartbeat = Heartbeat(False, [], StepCounters())
         self._attachment: Attachment | None = None
 
+    def __str__(self) -> str:
+        caller = self._caller
+        return f"Attention rank {caller.rank} on {caller.host} (pid {caller.pid})"
+
     def entry(self) -> dict[str, Any]:
         """The attention rank's status entry."""
         inboxes = self._attachment.inboxes if self._attachment else []
@@ -60,7 +64,7 @@ class Session:
                 self._handle(message)
         finally:
             if self._attachment is not None and not self._stopped.is_set():
-                log.info("Attention rank %d on %s left", caller.rank, caller.host)
+                log.info("%s left", self)
                 self._loop.call(
                     functools.partial(self._attachments.close, caller, self._attachment)
                 )
@@ -95,7 +99,7 @@ class Session:
         except Exception as error:  # The drivers' and NIXL's exceptions share no base class.
             channel.send(Declined(str(error) or type(error).__name__))
             return
-        log.info("Attention rank %d on %s attached", caller.rank, caller.host)
+        log.info("%s attached", self)
         channel.send(self._attachment.reply, self._attachment.descriptors)
 
     def _join(self, attachment: Attachment) -> None:
