@@ -63,7 +63,9 @@ def fp8(folder, scheme):
             else:
                 tensors[stem + "weight_scale"] = scale.squeeze()
             if scheme == "static":
-                tensors[stem + "input_scale"] = torch.tensor(LARGEST_INPUT / FP8_MAX)
+                # vLLM uses the largest of a layer's experts. A shard that used its own would clip.
+                largest = 0.5 if re.search(r"experts\.[1-9]", name) else LARGEST_INPUT
+                tensors[stem + "input_scale"] = torch.tensor(largest / FP8_MAX)
         routers = [name.removesuffix(".weight") for name in tensors if "mlp.gate." in name]
         config["quantization_config"] = {
             "quant_method": "fp8",
