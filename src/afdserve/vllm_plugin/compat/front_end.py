@@ -1,7 +1,8 @@
-"""Two additions to an attention server's front end, which never hears from the exchange itself.
+"""Additions to an attention server's front end, which never hears from the exchange itself.
 
 Its `/metrics` gains the exchange's figures, and the error that clients get when an engine dies
-names the shards that nobody serves. Both ask the FFN ranks, as `afd status` does.
+names the shards that nobody serves. Both ask the FFN ranks, as `afd status` does. And
+requests that outlast a shutdown get that error, so that the server can exit.
 """
 
 import functools
@@ -37,6 +38,15 @@ def _engine_dead(original: Callable[..., None], self: Exception, *args: Any, **k
         vars(self)["CLIENT_MESSAGE"] = f"{_cause_of_death()}{message}"
 
 
+def _shutdown(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
+    """vLLM cancels the task that would fail these requests, then waits for their connections."""
+    original(self, *args, **kwargs)
+    task = getattr(self, "output_handler", None)
+    if task and not task.get_loop().is_closed() and self.output_processor.has_unfinished_requests():
+        fail = self.output_processor.propagate_error
+        task.get_loop().call_soon_threadsafe(fail, EngineDeadError())
+
+
 def _registry(original: Callable[[], Any]) -> Any:
     registry = original()
     if registry is REGISTRY:
@@ -59,3 +69,4 @@ def install(config: AfdConfig) -> None:
     if moved.is_api_server():
         wrap(importlib.import_module(METRICS_ROUTE), "get_prometheus_registry", _registry)
         wrap(MultiProcessCollector, "collect", _collect_processes)
+        wrap(importlib.import_module("vllm.v1.engine.async_llm").AsyncLLM, "shutdown", _shutdown)
