@@ -57,7 +57,7 @@ class Needs:
 def _check_versions(backend: str) -> Iterator[Finding]:
     found = versions(backend)
     yield Finding("versions", "ok", ", ".join(f"{name} {number}" for name, number in found.items()))
-    wanted = {"vLLM": f"vllm=={TESTED_VERSIONS[-1]}", "vllm-ascend": "vllm-ascend"}
+    wanted = {"vLLM": f"vllm=={TESTED_VERSIONS[0]}", "vllm-ascend": "vllm-ascend"}
     for name, requirement in wanted.items():
         if found.get(name) == "not installed":
             yield Finding("versions", "problem", f"{name} is missing. Install {requirement}.")

@@ -30,10 +30,9 @@ MODEL_ARGUMENTS = (
     "hf_config_path", "config_format", "model_impl", "runner", "convert", "dtype", "quantization",
     "load_format", "download_dir", "ignore_patterns", "model_loader_extra_config",
     "safetensors_load_strategy", "use_tqdm_on_load", "language_model_only", "limit_mm_per_prompt",
-    "moe_backend", "gdn_prefill_backend", "max_model_len", "speculative_config", "spec_method",
-    "spec_model", "spec_tokens",
+    "moe_backend", "gdn_prefill_backend", "max_model_len",
 )  # fmt: skip
-"""The flags that decide what the experts are. An FFN rank accepts all others and ignores them."""
+"""The flags that decide what the experts are. Of the others, an FFN rank reads only speculation."""
 
 
 def ffn_config(arguments: list[str], shards: int) -> VllmConfig:
@@ -43,8 +42,6 @@ def ffn_config(arguments: list[str], shards: int) -> VllmConfig:
     parsed.model = parsed.model_tag or parsed.model
     given = AsyncEngineArgs.from_cli_args(parsed)
     refuse_unsupported(given)
-    for key in ("draft_tensor_parallel_size", "draft-tensor-parallel-size"):
-        (given.speculative_config or {}).pop(key, None)
     args = AsyncEngineArgs(
         **{name: getattr(given, name) for name in MODEL_ARGUMENTS},
         enforce_eager=True,
@@ -52,6 +49,12 @@ def ffn_config(arguments: list[str], shards: int) -> VllmConfig:
     )
     vllm_config = args.create_engine_config()
     check_model(vllm_config, shards)
+    # Added after validation, since this rank's platform need not be able to speculate.
+    for key in ("draft_tensor_parallel_size", "draft-tensor-parallel-size"):
+        (given.speculative_config or {}).pop(key, None)
+    vllm_config.speculative_config = given.create_speculative_config(
+        vllm_config.model_config, vllm_config.parallel_config
+    )
     kernels = vllm_config.kernel_config
     if kernels.moe_backend == "auto" and vllm_config.model_config.quantization in (None, "fp8"):
         kernels.moe_backend = "triton"  # It takes a map of the experts held; not every kernel does.

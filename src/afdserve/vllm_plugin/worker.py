@@ -71,6 +71,9 @@ class CheckedOutput(AsyncModelRunnerOutput):
             self._exchange.check()
         return output
 
+    def get_kv_connector_output(self) -> Any:
+        return self._output.get_kv_connector_output()
+
 
 class AttentionWorker(Base):
     afd_seam: Seam | None = None

@@ -13,6 +13,7 @@ from afdserve.errors import ConfigError
 from afdserve.logs import log
 
 TESTED_VERSIONS = ("0.26.0", "0.35.0")
+"""The first is the one to recommend: it has also run on a GPU, and vllm-ascend needs it."""
 
 
 @functools.cache
@@ -29,7 +30,7 @@ def check_version() -> None:
 def missing(what: str) -> ConfigError:
     return ConfigError(
         f"vLLM {version('vllm')} has no {what}, which afdserve needs. "
-        f"Install vllm=={TESTED_VERSIONS[-1]}."
+        f"Install vllm=={TESTED_VERSIONS[0]}."
     )
 
 
