@@ -94,6 +94,8 @@ class Mirrors:
                 return entry[1]
         station = self._station
         mirror = Mailbox.allocate(station.identity, tokens, 1, memory_for(station.device))
+        # UCX pins host memory that is not pinned yet, and nobody can pin it a second time.
+        mirror.matrices(station.device)
         agent.register(mirror.payload.data)
         return mirror
 
