@@ -11,7 +11,6 @@ import json
 import os
 import random
 import re
-import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -53,7 +52,7 @@ class GpuMemory(threading.Thread):
 
     def run(self):
         while True:
-            time.sleep(0.5)
+            time.sleep(1)
             for process in pynvml.nvmlDeviceGetComputeRunningProcesses(self._card):
                 used = process.usedGpuMemory or 0
                 self._peaks[process.pid] = max(used, self._peaks.get(process.pid, 0))
@@ -66,7 +65,7 @@ class GpuMemory(threading.Thread):
 
 def step_ms(client, batch, steps):
     """The mean decode step while every request of the batch is running; NaN if they never were."""
-    draw = random.Random(f"{batch} {steps}")
+    draw = random.Random(batch)
     prompts = [[draw.randrange(1000, 30000) for _ in range(PROMPT_TOKENS)] for _ in range(batch)]
     with ThreadPoolExecutor(batch) as pool:
         streams = list(pool.map(client.token_times, prompts, [steps + 2 * MARGIN] * batch))
@@ -75,19 +74,12 @@ def step_ms(client, batch, steps):
     return 1e3 * (times[-1] - times[0]) / (len(times) - 1) if times[1:] else float("nan")
 
 
-def start(stack, name, model, flags):
-    client = stack.enter_context(server(model, flags, split=name == "afdserve"))
-    warm_up = [round(step_ms(client, batch, 2), 1) for batch in BATCHES]
-    print(f"{name} warmed up at {warm_up} ms a step", file=sys.stderr)
-    return client
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("--cap-gib", type=float, default=16)
     parser.add_argument("--offload-gib", type=float, default=42.75, help="the least that fits")
-    parser.add_argument("--steps", type=int, nargs=len(BATCHES), default=[64, 16])
+    parser.add_argument("--steps", type=int, nargs=len(BATCHES), default=[64, 12])
     args = parser.parse_args()
     os.environ.update(ENVIRONMENT)
     memory = GpuMemory()
@@ -103,7 +95,8 @@ def main():
     print("server    " + "".join(f"ms at batch {b}  " for b in BATCHES) + "peak GPU GiB")
     for names in [list(sides)] if together else [[name] for name in sides]:
         with contextlib.ExitStack() as stack, ThreadPoolExecutor() as pool:
-            starts = [pool.submit(start, stack, name, args.model, sides[name]) for name in names]
+            servers = [server(args.model, sides[name], split=name == "afdserve") for name in names]
+            starts = [pool.submit(stack.enter_context, each) for each in servers]
             wait(starts)
             for name, started in zip(names, starts, strict=True):
                 client = started.result()
