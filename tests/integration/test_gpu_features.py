@@ -126,7 +126,7 @@ def test_log_probabilities_match_with_chunked_prefill(pair):
     prompts = parity.token_prompts()
     assert max(map(len, prompts)) > STEP_TOKENS
     if case == "ngram":  # Back at its prompt's last token, a model repeats what it said then.
-        traces = parity.collect(plain.url, prompts)
+        traces, _ = on_both(pair, lambda s: parity.collect(s.url, parity.token_prompts()))
         prompts = [[*t["tokens"], t["tokens"][t["prompt_length"] - 1]] for t in traces]
     new_tokens = NEW_TOKENS if case in QUANTISED else parity.NEW_TOKENS
     traces = on_both(pair, lambda s: parity.collect(s.url, prompts, new_tokens=new_tokens))
