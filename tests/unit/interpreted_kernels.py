@@ -34,8 +34,8 @@ class InterpretedLane(CudaLane):
         word, control = self.box.request[0], self.box.control.data.data_ptr()
         layer = mailbox.layer_of(word)
         stamp_at, wake_at = mailbox.STAMP_AT + 8 * shard, mailbox.WAKE_AT + 4 * shard
-        signal = Signal(control + stamp_at, word, control + wake_at, mailbox.wake_value(layer))
-        return Request(None, layer, mailbox.tokens_of(word), self.box.rows(shard, toy.CPU), signal)
+        rows, signal = self.box.rows(shard, toy.CPU), Signal(control + stamp_at, control + wake_at)
+        return Request(None, layer, mailbox.tokens_of(word), rows, signal, word)
 
 
 def executor(shard):
@@ -100,6 +100,13 @@ def main():
         torch.testing.assert_close(answer(one, 4), torch.cat([wanted, torch.zeros(1, toy.HIDDEN)]))
         assert other.box.wake[0] == 0
     assert all(one.woken) and not one.box.fault[0]
+
+    # A replica's late answer, to a request that the lane has moved on from, wakes nobody.
+    one.post(1, *toy.batch(2), range(2))
+    late = one.request(0)
+    one.post(1, *toy.batch(2), range(2))
+    executors[0].start([late])
+    assert executors[0].finished() == [late] and one.box.wake[0] == 0
 
     # Woken with one shard's answer missing, the lane reports a fault.
     one.post(1, *toy.batch(2), range(2))

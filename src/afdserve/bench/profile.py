@@ -15,6 +15,8 @@ Row = dict[str, str | int | float | None]
 
 class Hardware(msgspec.Struct, frozen=True):
     name: str
+    backend: str
+    """`gpu` or `cpu`."""
     memory: float
     read_rate: float
     """Bytes a second."""

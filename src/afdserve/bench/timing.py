@@ -83,4 +83,5 @@ def measure(device_name: str) -> dict[str, Any]:
     (read_s,) = median_seconds([data.sum], device)
     (product_s,) = median_seconds([lambda: square @ square], device)
     rates = {"read_rate": data.nbytes / read_s, "flops": 2 * side**3 / product_s}
-    return {"name": name, "memory": memory, **rates}
+    backend = "gpu" if device.type == "cuda" else "cpu"
+    return {"name": name, "backend": backend, "memory": memory, **rates}

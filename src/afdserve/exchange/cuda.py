@@ -61,6 +61,19 @@ def wait_for_value(address: int, value: int) -> None:
     _call("cuStreamWaitValue32", stream, address, value, int(equal))
 
 
+class GraphLauncher:
+    """Replays a graph that draws no random numbers, without torch's bookkeeping for those."""
+
+    def __init__(self, graph: torch.cuda.CUDAGraph, stream: torch.cuda.Stream) -> None:
+        self._graph = graph
+        self._handle = driver.CUgraphExec(graph.raw_cuda_graph_exec())
+        self._stream = driver.CUstream(stream.cuda_stream)
+        _call("cuGraphUpload", self._handle, self._stream)
+
+    def __call__(self) -> None:
+        _call("cuGraphLaunch", self._handle, self._stream)
+
+
 class DeviceRegion:
     """GPU memory behind a file descriptor, which the driver frees after its last user.
 

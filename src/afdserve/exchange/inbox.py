@@ -25,25 +25,28 @@ class Station(NamedTuple):
 
 
 class Signal(NamedTuple):
-    """Device addresses and values with which a GPU can announce an answer by itself."""
+    """Device addresses with which a GPU can announce an answer by itself."""
 
     stamp_at: int
-    stamp: int
     wake_at: int
-    wake: int
 
 
 @dataclass(eq=False, slots=True)
 class Request:
-    """The first `tokens` of `rows` stay valid until the inbox is told `answered`."""
+    """The first `tokens` of `rows` stay valid until the inbox is told `answered`.
+
+    An inbox may then give the same object again, with the same `rows` and `signal`.
+    """
 
     inbox: "Inbox"
     layer: int
     tokens: int
     rows: Rows
     signal: Signal | None = None
-    signalled: bool = False
-    """Set by an executor that writes `signal` itself."""
+    stamp: int = 0
+    """What `signal` announces."""
+    addresses: bytes = b""
+    """Where `rows` and `signal` lie, as noted by an executor that writes `signal` itself."""
     seen_at: float = 0.0
 
 

@@ -71,34 +71,42 @@ class LocalInbox(Inbox):
         super().__init__(station, lane, box.tokens)
         self.polled = not message.rings
         self._box, self._doorbell, self._slot = box, doorbell, message.slot
-        self._rows = box.rows(message.slot, station.device)
+        self._shard = station.shard
         control = box.control.on(station.device).data_ptr()
-        self._stamp_at = control + mailbox.STAMP_AT + 8 * message.slot
-        self._wake_at = control + mailbox.WAKE_AT + 4 * station.shard
+        signal = Signal(
+            control + mailbox.STAMP_AT + 8 * self._slot, control + mailbox.WAKE_AT + 4 * self._shard
+        )
+        # One object for every request: a GPU stands idle while they are taken.
+        self._request = Request(self, 0, 0, box.rows(message.slot, station.device), signal)
 
     def take(self) -> Request | None:
-        word = self._box.unanswered(self.station.shard, self._slot)
+        word = self._box.unanswered(self._shard, self._slot)
         if word is None:
             return None
-        layer, tokens = mailbox.layer_of(word), mailbox.tokens_of(word)
-        self.check(layer, tokens)
-        signal = Signal(self._stamp_at, word, self._wake_at, mailbox.wake_value(layer))
-        return Request(self, layer, tokens, self._rows, signal)
+        request = self._request
+        request.stamp = word
+        request.layer, request.tokens = mailbox.layer_of(word), mailbox.tokens_of(word)
+        self.check(request.layer, request.tokens)
+        return request
 
     def answered(self, request: Request) -> None:
-        assert request.signal is not None
-        if not request.signalled:
-            self._box.mark_answered(self.station.shard, self._slot, request.signal.stamp)
+        if not (request.addresses and request.tokens):
+            self._box.mark_answered(self._shard, self._slot, request.stamp)
         if not self.polled:
             self._doorbell.ring()
+
+    def close(self) -> None:
+        """The request refers back to this inbox, which would keep the lane's memory mapped."""
+        del self._request
 
 
 def accept(station: Station, message: AttachLocal, descriptors: Sequence[int]) -> Attachment:
     with contextlib.ExitStack() as cleanup:
         lanes = open_lanes(message, descriptors, station.identity, station.device, cleanup)
-        inboxes: list[Inbox] = [
-            LocalInbox(station, lane, box, doorbell, message)
-            for lane, (box, doorbell) in enumerate(lanes)
-        ]
+        inboxes: list[Inbox] = []
+        for lane, (box, doorbell) in enumerate(lanes):
+            inbox = LocalInbox(station, lane, box, doorbell, message)
+            cleanup.callback(inbox.close)
+            inboxes.append(inbox)
         reply = Attached("CUDA IPC" if message.payload_on_device else "shared memory")
         return Attachment(reply, inboxes, cleanup.pop_all().close, [station.doorbell.fd])

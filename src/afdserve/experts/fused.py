@@ -1,7 +1,7 @@
 """SiLU-gated experts on a Hopper GPU, in bfloat16, float16 or block FP8.
 
-Two grouped products do the work: one reads rows where they lie and applies the activation, the
-other applies the routing weight. The weights are the left operand, because the tensor cores want
+Two grouped products do the work: one reads rows where they lie and applies the activation, and
+the other projects back. The weights are the left operand, because the tensor cores want
 64 rows there and accept 16 columns, and an expert often has only a few tokens.
 """
 
@@ -118,9 +118,9 @@ def _multiply_tile(  # type: ignore[no-untyped-def]
     tl.store(target, result.to(out.dtype.element_ty), real[None, :], eviction_policy=KEEP)
 
 
-@triton.jit(do_not_specialize=["ahead", "overlap"])
+@triton.jit
 def _multiply(  # type: ignore[no-untyped-def]
-    matrices, raw, matrix_scales, x, x_scales, out, counts, picks, records, ahead, overlap,
+    matrices, matrix_scales, x, x_scales, out, counts, picks, records,
     COUNT: tl.constexpr, N: tl.constexpr, DEPTH: tl.constexpr, K: tl.constexpr,
     CAPACITY: tl.constexpr, BLOCK_E: tl.constexpr, UP: tl.constexpr,
     PICKS: tl.constexpr, FEW: tl.constexpr, LINES: tl.constexpr, STEP: tl.constexpr,
@@ -133,15 +133,6 @@ def _multiply(  # type: ignore[no-untyped-def]
     ends = tl.cumsum(tl.cdiv(counted, PICKS)) * (N // LINES)
     keys, total = ends.to(tl.int64) << 32 | (experts << 16 | counted), tl.max(ends)
 
-    if EARLY and ((tl.program_id(0) < total) & (ahead > 0)):
-        first, _, _, first_tile = _find(keys, tl.program_id(0), N // LINES, PICKS)
-        tl.inline_asm_elementwise(
-            "{ .reg .pred p; mov.u32 $0, %tid.x; setp.eq.u32 p, $0, 0; "
-            "@p cp.async.bulk.prefetch.L2.global [$1], $2; }", "=&r,l,r",
-            [raw + (first.to(tl.int64) * N + first_tile * LINES) * DEPTH, ahead],
-            tl.int32, is_pure=False, pack=1,
-        )  # fmt: skip
-
     # In 16 bits the second product follows the first directly. It then starts on experts that
     # the first has finished, so that the memory stays busy between the two.
     overlaps: tl.constexpr = EARLY and x_scales is None
@@ -153,10 +144,8 @@ def _multiply(  # type: ignore[no-untyped-def]
     for work in range(tl.program_id(0), total, tl.num_programs(0)):
         expert, count, pick_tile, tile = _find(keys, work, N // LINES, PICKS)
         written = counts + expert * COUNT_STRIDE + WRITTEN
-        if overlaps and not UP:
-            if overlap == 0:
-                gdc_wait()
-            elif tl.atomic_add(written, 0, sem="acquire") < count * DEPTH:
+        if overlaps and not UP:  # noqa: SIM102  (the first test is made while compiling)
+            if tl.atomic_add(written, 0, sem="acquire") < count * DEPTH:
                 gdc_wait()
         own, left = picks + expert * CAPACITY + pick_tile * PICKS, count - pick_tile * PICKS
         if FEW < PICKS and left <= FEW:
@@ -169,9 +158,15 @@ def _multiply(  # type: ignore[no-untyped-def]
                 matrices, matrix_scales, x, x_scales, out, own, records, expert, tile, left,
                 N, DEPTH, K, UP, PICKS, LINES, STEP, STAGES, KEEP,
             )  # fmt: skip
-        if overlaps and UP and overlap != 0:
+        if overlaps and UP:
             tl.debug_barrier()
             tl.atomic_add(written, tl.minimum(left, PICKS) * (LINES // 2), sem="release")
+
+
+@functools.cache
+def _multiprocessors(device: torch.device) -> int:
+    on_gpu = device.type == "cuda"  # Triton's interpreter runs these kernels in tests.
+    return int(torch.cuda.get_device_properties(device).multi_processor_count) if on_gpu else 1
 
 
 @functools.cache
@@ -256,12 +251,9 @@ class FusedExperts:
         picks, up = tokens * batch.top_k, matrices is self._layer.up
         items = min(picks, count + picks // tile.picks) * (height // lines)
         described = TensorDescriptor.from_tensor(matrices.view(-1, depth), [lines, step])
-        _multiply[(min(items, tile.programs or items),)](
-            described, matrices, scales, *x, out, batch.counts, batch.picks, batch.records,
-            int(tile.ahead * lines * depth * matrices.itemsize) // 16 * 16, self.overlap,
+        _multiply[(min(items, tile.waves * _multiprocessors(batch.device) or items),)](
+            described, scales, *x, out, batch.counts, batch.picks, batch.records,
             count, height, depth, batch.top_k, batch.capacity, triton.next_power_of_2(count), up,
             tile.picks, tile.few, lines, step, tile.stages, "evict_last" if tile.keep else "",
             num_warps=tile.warps, num_stages=tile.stages, **batch.early,
         )  # fmt: skip
-
-    overlap = 1

@@ -1,23 +1,49 @@
-"""How the fused expert kernels divide their work, by how many tokens an expert can expect."""
+"""How the fused expert kernels divide their work, by how many tokens an expert can expect.
 
+The tables come from a search on an H100 at Qwen3-30B-A3B's shape, over uniform and skewed routing.
+"""
+
+from math import inf
 from typing import NamedTuple
 
 
 class Tile(NamedTuple):
     picks: int
     few: int
+    """An expert's last tile is this narrow, if what is left of its picks fits."""
     lines: int
     step: int
     warps: int
     stages: int
-    keep: int = 0
-    programs: int = 0
-    ahead: float = 0
+    keep: bool = False
+    """Whether to ask the cache to keep the results, so that the weights do not push them out."""
+    waves: int = 0
+    """Programs for each multiprocessor, which then loop. With 0 each tile gets its own."""
+
+
+def _both(tile: Tile) -> tuple[Tile, Tile]:
+    return tile, tile
+
+
+# The most picks an expert, and the tiles of the first and second product. Each bound is at least
+# twice the last, so warming up at every power of two compiles them all.
+WIDE = {
+    0.25: _both(Tile(16, 16, 64, 128, 4, 4, keep=True)),
+    8: _both(Tile(16, 16, 64, 128, 4, 3, keep=True)),
+    16: (Tile(32, 32, 64, 64, 4, 5, keep=True), Tile(64, 32, 128, 64, 4, 3)),
+    32: (Tile(128, 64, 128, 64, 4, 3, keep=True, waves=4), Tile(64, 32, 128, 64, 4, 4)),
+    64: (Tile(128, 64, 128, 64, 8, 3, keep=True, waves=2), Tile(128, 64, 128, 64, 4, 3)),
+    inf: (Tile(128, 64, 256, 64, 8, 4), Tile(128, 64, 256, 64, 8, 4, waves=4)),
+}
+FP8 = {
+    0.25: _both(Tile(16, 16, 64, 128, 4, 5, keep=True)),
+    8: _both(Tile(16, 16, 64, 128, 4, 3, keep=True)),
+    16: (Tile(32, 16, 128, 128, 4, 3, keep=True), Tile(32, 16, 128, 128, 4, 3)),
+    64: (Tile(64, 32, 128, 128, 4, 4, keep=True), Tile(64, 32, 128, 128, 4, 4, waves=4)),
+    inf: (Tile(64, 32, 128, 128, 4, 4), Tile(64, 16, 128, 128, 4, 4, waves=2)),
+}
 
 
 def choose_tiles(picks_per_expert: float, *, fp8: bool) -> tuple[Tile, Tile]:
-    if picks_per_expert <= 8:
-        tile = Tile(16, 16, 64, 128, 4, 3)
-    else:
-        tile = Tile(64, 32, 128, 128, 4, 4) if fp8 else Tile(64, 32, 128, 64, 4, 3)
-    return tile, tile
+    table = FP8 if fp8 else WIDE
+    return next(tiles for most, tiles in table.items() if picks_per_expert <= most)

@@ -6,10 +6,9 @@ it. So lanes come and go without capturing again.
 """
 
 import bisect
-import functools
 import struct
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 import triton
@@ -17,10 +16,11 @@ import triton.language as tl
 
 from afdserve.early_launch import after_previous
 from afdserve.exchange import mailbox
+from afdserve.exchange.cuda import GraphLauncher, lies_on
 from afdserve.exchange.inbox import Request
 from afdserve.exchange.memory import HostRegion
 from afdserve.exchange.messages import Identity
-from afdserve.experts.batch import COLUMNS, FAR, ROWS, Batch
+from afdserve.experts.batch import COLUMNS, FAR, HIDDEN, ROWS, Batch
 from afdserve.experts.fused import FusedExperts
 from afdserve.ffn.executor import MAX_BATCH_TOKENS, Executor, ExpertLayer
 
@@ -29,12 +29,14 @@ BUCKETS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024)
 IN_FLIGHT = 2
 """One batch runs while the next is queued; deciding any earlier would merge fewer requests."""
 
-# The table's columns after the batch's own are those of a `Signal`.
-STAMP_AT, STAMP, WAKE_AT, WAKE = (tl.constexpr(FAR.value + 1 + field) for field in range(4))
-ROW = struct.Struct(f"{WAKE.value + 1}q{8 * (COLUMNS.value - WAKE.value - 1)}x")
+# The table's columns after the batch's own. From HIDDEN to WAKE_AT they are a lane's constants.
+STAMP_AT, WAKE_AT, STAMP = (tl.constexpr(FAR.value + 1 + field) for field in range(3))
+ADDRESSES = struct.Struct(f"{STAMP.value - HIDDEN.value}q")
+ROW = struct.Struct(f"2q{ADDRESSES.size}sq{8 * (COLUMNS.value - STAMP.value - 1)}x")
 TABLE_BYTES = ROWS.value * ROW.size
 TABLES = tl.constexpr(IN_FLIGHT)
-NO_SIGNAL = (0, 0, 0, 0)
+TOKEN_BITS = tl.constexpr(mailbox.TOKEN_BITS)
+LAYER_MASK = tl.constexpr(mailbox.layer_of(-1))
 CONTROL_PAGE = tl.constexpr(mailbox.ROUTING_AT)
 REQUEST_AT = tl.constexpr(mailbox.REQUEST_AT)
 
@@ -53,7 +55,7 @@ def _announce(table, completed, completed_on_host, EARLY: tl.constexpr):  # type
     """Stamp, then wake. Each system-wide atomic is there as a fence between the stores."""
     entries = table + tl.arange(0, ROWS) * COLUMNS
     stamp_at, stamp = tl.load(entries + STAMP_AT), tl.load(entries + STAMP)
-    wake_at, wake = tl.load(entries + WAKE_AT), tl.load(entries + WAKE).to(tl.int32)
+    wake_at, wake = tl.load(entries + WAKE_AT), (stamp >> TOKEN_BITS & LAYER_MASK).to(tl.int32) + 1
     after_previous(EARLY)
     # A lane that has moved on, because a replica answered first, must not be woken.
     request_at = (stamp_at - stamp_at % CONTROL_PAGE + REQUEST_AT).to(tl.pointer_type(tl.int64))
@@ -68,14 +70,11 @@ def _announce(table, completed, completed_on_host, EARLY: tl.constexpr):  # type
     tl.store(completed_on_host, serial)
 
 
-@functools.lru_cache(maxsize=1024)
-def _is_far(address: int, device: torch.device) -> bool:
+def _addresses(request: Request, device: torch.device) -> bytes:
     """Far rows are copied once, as the kernels read each many times. Either way is correct."""
-    if device.type != "cuda":
-        return False
-    from afdserve.exchange.cuda import lies_on
-
-    return not lies_on(address, device)
+    addresses = [part.data_ptr() for part in request.rows]
+    far = device.type == "cuda" and not lies_on(addresses[0], device)
+    return ADDRESSES.pack(*addresses, far, *(request.signal or (0, 0)))
 
 
 class CudaExecutor(Executor):
@@ -96,7 +95,7 @@ class CudaExecutor(Executor):
         self._completed_count = self._region.view[-8:].cast("q")
         self._tables, self._completed_on_host = on_device[:-1], on_device[-1:]
         self._completed = torch.zeros(1, dtype=torch.int64, device=device)
-        self._graphs: dict[tuple[int, int], torch.cuda.CUDAGraph] = {}
+        self._replays: dict[tuple[int, int], Callable[[], None]] = {}
         self._started = 0
         self._in_flight: deque[tuple[int, list[Request]]] = deque()
 
@@ -122,36 +121,32 @@ class CudaExecutor(Executor):
 
     def capture(self) -> None:
         """Call after `warm_up`."""
-        pool = torch.cuda.graph_pool_handle()
+        pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.current_stream()
         with torch.cuda.stream(torch.cuda.Stream()):
             for tokens in reversed(BUCKETS):
                 for layer in range(len(self._layers)):
-                    graph = self._graphs[layer, tokens] = torch.cuda.CUDAGraph()
+                    graph = torch.cuda.CUDAGraph()
                     graph.capture_begin(pool, capture_error_mode="thread_local")
                     self._launch(layer, tokens)
                     graph.capture_end()
+                    self._replays[layer, tokens] = GraphLauncher(graph, stream)
         torch.cuda.synchronize()
 
     def start(self, batch: list[Request]) -> None:
         self._started += 1
         table, tokens = [], 0
         for request in batch:
-            hidden, ids, weights, answer = request.rows
-            address = hidden.data_ptr()
+            if not request.addresses:
+                request.addresses = _addresses(request, self._device)
             table.append(
-                ROW.pack(
-                    tokens, tokens + request.tokens, address, ids.data_ptr(), weights.data_ptr(),
-                    answer.data_ptr(), _is_far(address, self._device),
-                    *(request.signal or NO_SIGNAL),
-                )
-            )  # fmt: skip
-            request.signalled = True
+                ROW.pack(tokens, tokens + request.tokens, request.addresses, request.stamp)
+            )
             tokens += request.tokens
         at = self._started % IN_FLIGHT * TABLE_BYTES
         self._region.view[at : at + TABLE_BYTES] = b"".join(table).ljust(TABLE_BYTES, b"\0")
         layer = batch[0].layer
-        if tokens <= BUCKETS[-1] and self._graphs:
-            self._graphs[layer, BUCKETS[bisect.bisect_left(BUCKETS, tokens)]].replay()
+        if tokens <= BUCKETS[-1] and self._replays:
+            self._replays[layer, BUCKETS[bisect.bisect_left(BUCKETS, tokens)]]()
         else:
             # Kernels are specialised on divisibility, and compiling one would stall every lane.
             self._launch(layer, min(tokens + -tokens % 16, MAX_BATCH_TOKENS))

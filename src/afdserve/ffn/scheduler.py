@@ -1,5 +1,6 @@
 """Which waiting requests form the next batch. It keeps no clock and touches no tensor."""
 
+from collections import defaultdict
 from dataclasses import dataclass
 
 from afdserve.exchange.inbox import Inbox, Request
@@ -24,7 +25,7 @@ class WaitCounters:
 class _Track:
     """Where a lane is: the layer of its request, or of the one expected next."""
 
-    layer: int
+    layer: int = 0
     expected_until: float = INFINITY
 
 
@@ -54,7 +55,7 @@ class Scheduler:
     def __init__(self, layers: int, max_tokens: int, wait_s: float) -> None:
         self.counters = WaitCounters()
         self._layers, self._max_tokens, self._wait_s = layers, max_tokens, wait_s
-        self._tracks: dict[Inbox, _Track] = {}
+        self._tracks: defaultdict[Inbox, _Track] = defaultdict(_Track)
         self._groups: dict[tuple[int, int], _Group] = {}
         self._idle_s, self._idle_since = 0.0, INFINITY
         self._caught_up = 0
@@ -64,7 +65,8 @@ class Scheduler:
         return self._idle_s + max(now - self._idle_since, 0.0)
 
     def add(self, request: Request, now: float) -> None:
-        self._tracks[request.inbox] = _Track(request.layer)
+        track = self._tracks[request.inbox]
+        track.layer, track.expected_until = request.layer, INFINITY
         key = (request.layer, request.inbox.lane if self._wait_s else 0)
         if (group := self._groups.get(key)) is None:
             group = self._groups[key] = _Group([], self._idle_clock(now), self._caught_up)

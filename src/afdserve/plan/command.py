@@ -1,12 +1,16 @@
 """The `afd plan` command: its flags, verdict and table."""
 
 import argparse
+import dataclasses
 import json
 import shlex
 from pathlib import Path
+from typing import Any
 
+from afdserve.bench.profile import read_profile
 from afdserve.errors import ConfigError
 from afdserve.plan.costs import GPUS, Costs
+from afdserve.plan.fit import fit, gpu_of, measurements
 from afdserve.plan.layouts import Layout, Search
 from afdserve.plan.plot import sweep_svg
 from afdserve.plan.shape import model_source, read_config, shape_of
@@ -27,6 +31,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--tpot-ms", type=float, default=50.0, help="limit on the time per token (default 50)")
     add("--gpus-per-host", type=int, default=8, help="joined by NVLink (default 8)")
     add("--network-gbps", type=float, default=400.0, help="for each GPU (default 400)")
+    add(
+        "--profile", type=Path, action="append", default=[], metavar="FILE",
+        help="from `afd bench KIND --json`: plan for that GPU, fitted to it; may be repeated",
+    )  # fmt: skip
     add("--plot", type=Path, metavar="FILE", help="draw the sweep of ratios as SVG")
     add("--json", action="store_true", help="print every layout as JSON")
 
@@ -83,16 +91,39 @@ def _check(args: argparse.Namespace) -> None:
         raise ConfigError(f"--plot draws SVG. Name the file {args.plot.stem}.svg.")
 
 
+def _fitted(costs: Costs, paths: list[Path]) -> tuple[Costs, dict[str, Any]]:
+    """`costs` for the profiles' GPU, and how well the profiles are predicted."""
+    profiles = [read_profile(path) for path in paths]
+    names = sorted({profile.hardware.name for profile in profiles})
+    found = [
+        measurement
+        for profile, path in zip(profiles, paths, strict=True)
+        for measurement in measurements(profile, str(path), costs.gpu)
+    ]
+    if names[1:]:
+        raise ConfigError(f"The profiles are of {' and '.join(names)}. Give those of one GPU.")
+    tuning = fit(found)
+    report = {
+        "gpu": names[0],
+        "measurements": len(found),
+        "largest_error": max(abs(x.error(tuning)) for x in found),
+        "largest_error_before": max(abs(x.error(costs.tuning)) for x in found),
+    }
+    return dataclasses.replace(costs, gpu=gpu_of(profiles[0], costs.gpu), tuning=tuning), report
+
+
 def run(args: argparse.Namespace) -> int:
     """Returns 1 if nothing fits."""
     _check(args)
     shape = shape_of(read_config(args.model))
     costs = Costs(shape, GPUS[args.gpu], args.context, args.gpus_per_host, args.network_gbps)
+    costs, fitted = _fitted(costs, args.profile) if args.profile else (costs, None)
     search = Search(costs, args.gpus, args.tpot_ms / 1000)
     split, plain = search.split(), search.plain()
     sentence, best = verdict(split, plain)
     launch = best and _launch_line(args, best)
-    title = f"{args.gpus} x {args.gpu.upper()}, context {args.context}, {args.tpot_ms:g} ms a token"
+    gpu = fitted["gpu"] if fitted else args.gpu.upper()
+    title = f"{args.gpus} x {gpu}, context {args.context}, {args.tpot_ms:g} ms a token"
     if args.plot is not None:
         try:
             args.plot.write_text(sweep_svg(title, args.gpus, split, plain))
@@ -101,9 +132,14 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         plan = {"version": PLAN_VERSION, "projected": True, "verdict": sentence, "launch": launch}
         found = {"afd": [x._asdict() for x in split], "plain": [x._asdict() for x in plain]}
-        print(json.dumps(plan | found, indent=2))
+        print(json.dumps(plan | {"fit": fitted} | found, indent=2))
         return int(best is None)
     print(f"Projected decoding, not measured: {title}\n")
+    if fitted:
+        print(
+            "Fitted to {measurements} measurements, to within {largest_error:.0%}. The built-in "
+            "constants predict them to within {largest_error_before:.0%}.\n".format(**fitted)
+        )
     if best is not None:
         _print_table(sorted(split[:ROWS] + plain[:1], key=lambda x: -x.tokens_per_gpu_s))
     print(f"\n{sentence}")

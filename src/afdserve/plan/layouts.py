@@ -5,8 +5,8 @@ import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from afdserve.config import MAX_FFN_RANKS, MAX_LANE_TOKENS
-from afdserve.plan.costs import EXCHANGE_S, GIB, Costs
+from afdserve.config import MAX_FFN_RANKS
+from afdserve.plan.costs import GIB, Costs
 
 TP_SIZES = (1, 2, 4, 8)
 Step = Callable[[int], tuple[float, str]]
@@ -37,9 +37,13 @@ class Search(NamedTuple):
     tpot_s: float
 
     def _fill(
-        self, name: str, flags: str, step: Step, tp: int, weights: float, ffn: int, dbo: bool
+        self, name: str, flags: str, on_gpus: Step, tp: int, weights: float, ffn: int, dbo: bool
     ) -> Iterator[Layout]:
         costs, least = self.costs, 1 + dbo
+
+        def step(batch: int) -> tuple[float, str]:
+            return max(on_gpus(batch), (costs.host_s(batch), "host"))
+
         fits = int(costs.spare_bytes(weights) // costs.request_bytes(tp))
         batch = bisect.bisect(range(1, fits + 1), self.tpot_s, key=lambda size: step(size)[0])
         if batch >= least:
@@ -75,7 +79,7 @@ class Search(NamedTuple):
             rows = batch / tp * (group - 1) * costs.share_needing(group)
             return _in_turn(
                 attention=costs.attention_s(batch, tp),
-                experts=shape.expert_layers * costs.experts_s(batch * engines, held),
+                experts=shape.expert_layers * costs.experts_s(batch * engines, held, plain=True),
                 links=shape.expert_layers * 2 * costs.transfer_s(rows, group) * (engines > 1),
             )
 
@@ -102,13 +106,12 @@ class Search(NamedTuple):
 
         def step(batch: int) -> tuple[float, str]:
             tokens = batch / halves * attention / tp
-            calls = math.ceil(tokens / MAX_LANE_TOKENS)
             rows = tokens * costs.share_needing(ffn) * max(1, ffn / attention)
+            on_the_way = 2 * costs.transfer_s(rows, self.gpus) + costs.tuning.turnaround_s
             parts = {
-                "attention": costs.attention_s(batch / halves, tp),
-                "experts": shape.expert_layers
-                * (calls * costs.experts_s(tokens / calls, held) + EXCHANGE_S),
-                "links": shape.expert_layers * 2 * costs.transfer_s(rows, self.gpus),
+                "attention": costs.attention_rank_s(batch / halves, tp),
+                "experts": shape.expert_layers * costs.ffn_rank_s(tokens, held),
+                "links": shape.expert_layers * on_the_way,
             }
             seconds, largest = _in_turn(**parts)
             # Two halves overlap each other, but each must still pass through its own parts.

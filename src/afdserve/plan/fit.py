@@ -1,0 +1,128 @@
+"""Fits the planner's constants to profiles that `afd bench` wrote."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from afdserve.bench.profile import Profile
+from afdserve.errors import ConfigError
+from afdserve.plan.costs import Costs, Gpu, Tuning
+
+PULL = 0.02
+"""Toward the built-in constants, so that those which the profiles say little about stay put."""
+
+
+class Measurement(NamedTuple):
+    name: str
+    seconds: float
+    costs: Costs
+    model: Callable[[Costs], float]
+
+    def error(self, tuning: Tuning) -> float:
+        """Of the prediction, as a share of the measurement."""
+        return self.model(dataclasses.replace(self.costs, tuning=tuning)) / self.seconds - 1
+
+
+Models = dict[str, Callable[[Costs], float]]
+"""A profile's column -> the planner's prediction of it, in seconds."""
+
+
+def _attention(row: dict[str, Any]) -> Models:
+    batch = int(row["batch"])
+
+    def plain(costs: Costs) -> float:
+        experts = costs.experts_s(batch, costs.shape.experts, plain=True)
+        return costs.attention_s(batch, 1) + costs.shape.expert_layers * experts
+
+    on_gpu: Models = {
+        "skipped_ms": lambda costs: costs.attention_s(batch, 1),
+        "exchange_ms": lambda costs: costs.attention_rank_s(batch, 1),
+        "dbo_ms": lambda costs: 2 * costs.attention_rank_s(batch / 2, 1),
+        "plain_ms": plain,
+    }
+
+    def step(model: Callable[[Costs], float]) -> Callable[[Costs], float]:
+        return lambda costs: max(model(costs), costs.host_s(batch))
+
+    return {column: step(model) for column, model in on_gpu.items()}
+
+
+def _experts(row: dict[str, Any]) -> Models:
+    tokens = int(row["tokens"])
+    if row["routing"] != "uniform":
+        return {}
+    models: Models = {"ours_us": lambda c: c.experts_s(tokens, c.shape.experts, plain=False)}
+    if row["dtype"] != "fp8":  # vLLM has faster FP8 kernels than the one that the benchmark calls.
+        models["vllm_us"] = lambda c: c.experts_s(tokens, c.shape.experts, plain=True)
+    return models
+
+
+def _ffn(row: dict[str, Any]) -> Models:
+    tokens, alone = int(row["senders"] * row["tokens"]), row["lanes"] == 1
+    return {
+        "served_us": lambda c: (
+            c.ffn_rank_s(tokens, c.shape.experts) + alone * c.tuning.turnaround_s
+        ),
+        "kernel_us": lambda c: c.experts_s(tokens, c.shape.experts, plain=False),
+    }
+
+
+KINDS = {"attention": _attention, "experts": _experts, "ffn": _ffn}
+
+
+def gpu_of(profile: Profile, like: Gpu) -> Gpu:
+    """No profile measures the links, so those stay `like`'s."""
+    hardware = profile.hardware
+    return Gpu(hardware.memory, hardware.read_rate, hardware.flops, like.nvlink_rate)
+
+
+def _measurements(profile: Profile, like: Gpu) -> Iterator[Measurement]:
+    rows: list[dict[str, Any]] = profile.rows
+    for row in rows:
+        shape = profile.shape
+        if "dtype" in row:
+            shape = dataclasses.replace(shape, weight_bytes=1 if row["dtype"] == "fp8" else 2)
+        costs = Costs(shape, gpu_of(profile, like), int(row.get("context", 0)), 1, 0)
+        sizes = (key for key in ("dtype", "batch", "context", "lanes", "tokens") if key in row)
+        where = ", ".join(f"{key} {row[key]}" for key in sizes)
+        for column, model in KINDS[profile.kind](row).items():
+            if row.get(column):
+                seconds = row[column] / (1e3 if column.endswith("_ms") else 1e6)
+                yield Measurement(f"{column} at {where}", seconds, costs, model)
+
+
+def measurements(profile: Profile, name: str, like: Gpu) -> list[Measurement]:
+    """`name` is the profile's file."""
+    if profile.kind not in KINDS or profile.hardware.backend != "gpu":
+        raise ConfigError(
+            f"{name} is a profile of `afd bench {profile.kind}` on a {profile.hardware.backend}. "
+            f"The planner takes one of {', '.join(KINDS)}, measured on a GPU."
+        )
+    try:
+        found = list(_measurements(profile, like))
+        sound = found and all(x.seconds > 0 and -1 < x.error(Tuning()) < math.inf for x in found)
+    except (ArithmeticError, KeyError, TypeError, ValueError):
+        sound = False
+    if not sound:
+        raise ConfigError(f"{name} has rows that are missing or damaged. Run the benchmark again.")
+    return found
+
+
+def fit(found: Sequence[Measurement]) -> Tuning:
+    """The constants with the least squared error in ratio, by a search along each in turn."""
+    start = Tuning()
+
+    def loss(tuning: Tuning) -> float:
+        moved = sum(math.log(now / was) ** 2 for now, was in zip(tuning, start, strict=True))
+        return sum(math.log1p(x.error(tuning)) ** 2 for x in found) + PULL * moved
+
+    best, least = start, loss(start)
+    for factor in (1.5, 1.2, 1.1, 1.05, 1.02, 1.01) * 3:
+        for name in Tuning._fields:
+            for change in (factor, 1 / factor):
+                while (
+                    new := loss(x := best._replace(**{name: getattr(best, name) * change}))
+                ) < least:
+                    best, least = x, new
+    return best
