@@ -8,6 +8,7 @@ from afdserve.config import CPU, DEFAULT_HOST, parse_config
 from afdserve.devices import VISIBLE_DEVICES, cpu_environment, nccl_on_one_card
 from afdserve.launch.commands import VLLM, additional_config, plugin_environment
 from afdserve.launch.deployment import Launch
+from afdserve.vllm_plugin.compat import same_runner_environment
 
 MAX_SEQS = 16
 GRAPH = json.dumps({"cudagraph_mode": "FULL_DECODE_ONLY"})
@@ -48,8 +49,7 @@ def _serve(plan, model, port, flags):
 
 
 def baseline_launch(plan, model, ports):
-    # AFD runs on model runner V1, so the baseline does: the split is then the only difference.
-    env = {**_environment(plan), "VLLM_USE_V2_MODEL_RUNNER": "0"}
+    env = {**_environment(plan), **same_runner_environment()}
     flags = engine_flags(plan, graph=True, shared=False)
     if variable := VISIBLE_DEVICES.get(plan.settings.backend):
         visible = [item.strip() for item in os.environ.get(variable, "").split(",") if item.strip()]

@@ -27,6 +27,11 @@ def check_version() -> None:
         )
 
 
+def same_runner_environment() -> dict[str, str]:
+    """What puts a plain vLLM server on the model runner that AFD uses, for comparing the two."""
+    return {"VLLM_USE_V2_MODEL_RUNNER": "0"} if version("vllm").startswith("0.26") else {}
+
+
 def missing(what: str) -> ConfigError:
     return ConfigError(
         f"vLLM {version('vllm')} has no {what}, which afdserve needs. "
