@@ -49,7 +49,7 @@ def test_status_names_the_slow_side(status):
 def test_every_setting_is_documented():
     page = (ROOT / "docs/configuration.md").read_text()
     keys = {*config._PARSERS, *config._CONNECTOR_PARSERS}
-    assert set(re.findall(r"^\| `([a-z_]+)`(?: \(`\w+`\))? \|", page, re.M)) == keys
+    assert set(re.findall(r"^\| `([a-z0-9_]+)`(?: \(`\w+`\))? \|", page, re.M)) == keys
     assert all(f"`{name}`" in page for name in [*config.KEY_ALIASES, *cli.SETTING_FLAGS])
 
 
