@@ -33,6 +33,8 @@ from afdserve.placement import shard_experts
 
 LOST_TRANSFER_S = 5.0
 """How long a slot's new connection waits for a transfer of its old one to end."""
+MAX_REJOINS = 32
+"""Over TCP, each return to the same FFN process leaves a socket on both sides until we exit."""
 
 
 class Peer:
@@ -109,6 +111,7 @@ class Peer:
             )
         name = self._agent.meet(message.agent)
         self._cleanup.callback(self._agent.forget, name)
+        self._process.met(name)
         for route, addresses in zip(self._routes, message.buffers, strict=True):
             rows, answer = (Place(address, message.device_index) for address in addresses)
             route.mirror = Mirror(self._agent, name, rows, answer, self.far.send)
@@ -151,6 +154,8 @@ class RelayProcess:
         self._agent: Agent | None = None
         self._peers: list[Peer] = []
         self._lost: list[Peer] = []
+        self._known: set[str] = set()
+        self._rejoins = 0
         self._poller = select.poll()
         self._poller.register(jobs, select.POLLIN)
         self._poller.register(self.doorbell.fd, select.POLLIN)
@@ -160,6 +165,10 @@ class RelayProcess:
             address = peer.far.socket.getsockname()[0]
             self._agent = Agent(peer.job.interface, address, passive=False)
         return self._agent
+
+    def met(self, name: str) -> None:
+        self._rejoins += name in self._known
+        self._known.add(name)
 
     def slot_is_free(self, slot: int, wanted_at: float) -> bool:
         """A lost connection's read could overwrite a newer answer, so a slot waits for its end."""
@@ -190,7 +199,7 @@ class RelayProcess:
 
     def run(self) -> None:
         pacer, timeout = Pacer(), 0.0
-        while True:
+        while self._rejoins <= MAX_REJOINS:
             readable = {fd for fd, _ in self._poller.poll(timeout * 1000)}
             if self.doorbell.fd in readable:
                 self.doorbell.wait(0)
@@ -209,6 +218,7 @@ class RelayProcess:
                 os.sched_yield()
             else:
                 timeout = pacer.timeout(polled=any(peer.polled for peer in self._peers))
+        log.warning("The network relay restarts, to free the sockets of its lost links.")
 
     def finish(self) -> None:
         deadline, peers = time.monotonic() + FINISH_S, self._peers + self._lost
