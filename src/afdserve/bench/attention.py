@@ -12,18 +12,21 @@ from afdserve.config import DEFAULT_HOST
 from afdserve.launch.commands import additional_config, plugin_environment
 from afdserve.plan.shape import Shape
 from afdserve.ports import free_ports
+from afdserve.vllm_plugin.compat import same_runner_environment
 
-IN_PROCESS = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_USE_V2_MODEL_RUNNER": "0"}
-"""Plain vLLM, too, gets the model runner that attention ranks use."""
+IN_PROCESS = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
 
 
 def run(
     args: argparse.Namespace, shape: Shape, device: torch.device, hardware: Hardware
 ) -> tuple[list[Row], Row]:
+    environment = plugin_environment() | IN_PROCESS | same_runner_environment()
+    environment.setdefault("VLLM_HOST_IP", DEFAULT_HOST)
+
     def engine(*flags: str) -> dict[str, Any]:
         measured: dict[str, Any] = run_child(
             "afdserve.vllm_plugin.bench_engine",
-            {"VLLM_HOST_IP": DEFAULT_HOST} | plugin_environment() | IN_PROCESS,
+            environment,
             flags=["--model", args.source, *engine_flags(args, device), *flags],
             points=args.points, steps=args.steps, split=bool(flags),
         )  # fmt: skip

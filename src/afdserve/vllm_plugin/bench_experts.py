@@ -10,6 +10,8 @@ from vllm.model_executor.layers.fused_moe.fused_moe import fused_experts
 from afdserve.bench.workload import BLOCK, Scales
 from afdserve.experts.reference import ExpertWeights
 
+SHARED_MEMORY = 227 << 10
+
 
 def vllm_experts(
     layer: ExpertWeights,
@@ -42,5 +44,5 @@ def candidate_tiles(picks_per_expert: float, *, fp8: bool) -> list[dict[str, int
         }
         for m in rows
         for n, k, warps, stages in wide
-        if k == BLOCK or not fp8
+        if (k == BLOCK if fp8 else 2 * (m + n) * k * stages <= SHARED_MEMORY)
     ]  # fmt: skip
