@@ -4,6 +4,7 @@ The model is built on the meta device, where loading a weight reads and stores n
 expert layers are real, and they are sized for this shard.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -62,6 +63,14 @@ class ShardExperts(RoutedExperts):
         ]
         for scale in self._input_scales:
             scale.data = scale.new_ones(moe_config.num_experts, *scale.shape[1:])
+        for parameter in self.parameters(recurse=False):
+            parameter.copy_ = functools.partial(self._copy_held, parameter.data)
+
+    def _copy_held(self, target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+        """Some models bypass `weight_loader`, and copy all experts straight into a parameter."""
+        if source.shape[:1] == (self.global_num_experts,) != target.shape[:1]:
+            source = source[self.held.start : self.held.stop]
+        return target.copy_(source)
 
     def _get_quant_method(self, prefix: str, quant_config: Any, moe_config: Any) -> Any:
         if self.home.type == "cuda":
@@ -127,6 +136,8 @@ class ShardExperts(RoutedExperts):
 
     def finish(self) -> None:
         """From here on ids are those of `ExpertLayer`, whose extra id maps to no expert."""
+        for parameter in self.parameters(recurse=False):
+            vars(parameter).pop("copy_", None)  # It would keep the weights alive after a repacking.
         count = len(self.held)
         self.global_num_experts = count + 1
         self._expert_map = torch.tensor([*range(count), -1], dtype=torch.int32, device=self.home)
