@@ -3,10 +3,10 @@
 import argparse
 import json
 import sys
-from collections.abc import Callable
 from typing import Any, NoReturn
 
 from afdserve import __version__, doctor
+from afdserve.arguments import whole
 from afdserve.bench import command as bench
 from afdserve.config import KEY_ALIASES, parse_config, parse_devices
 from afdserve.errors import AfdError, ConfigError, report
@@ -36,16 +36,7 @@ class Parser(argparse.ArgumentParser):
         raise ConfigError(f"{message}. See `{self.prog} --help`.")
 
 
-def _whole(least: int, most: int) -> Callable[[str], int]:
-    def parse(text: str) -> int:
-        if not text.strip().isdecimal() or not least <= int(text) <= most:
-            raise argparse.ArgumentTypeError(f"{text!r} is not a number from {least} to {most}")
-        return int(text)
-
-    return parse
-
-
-_count, _size, _port = _whole(0, 4096), _whole(1, 4096), _whole(1, 65535)
+_count, _size, _port = whole(0, 4096), whole(1, 4096), whole(1, 65535)
 
 
 def _add_settings(parser: argparse.ArgumentParser, *flags: str) -> None:

@@ -1,10 +1,13 @@
 import json
 import xml.etree.ElementTree as ElementTree
+from pathlib import Path
 
 import pytest
 
 from afdserve import cli
-from afdserve.plan.costs import GIB, GPUS, Costs
+from afdserve.bench.profile import read_profile
+from afdserve.plan.costs import GIB, GPUS, Costs, Tuning
+from afdserve.plan.fit import measurements
 from afdserve.plan.layouts import Search
 from afdserve.plan.shape import shape_of
 
@@ -116,3 +119,50 @@ def test_the_plot_has_a_point_for_each_layout(plan, tmp_path):
     _, text = plan(QWEN3_30B, f"--gpus 8 --json --plot {tmp_path}/sweep.svg")
     points = ElementTree.parse(tmp_path / "sweep.svg").findall("{*}circle")
     assert len(points) == len(json.loads(text)["afd"]) > 4
+
+
+PROFILES = Path(__file__).parents[2] / "benchmarks/profiles"
+FITTED_ON = ("context 64", "context 4096", "tokens 64")
+
+
+@pytest.mark.parametrize("name", ["attention", "ffn-other-sizes"])
+def test_steps_are_predicted_at_sizes_that_were_not_fitted(name):
+    found = measurements(read_profile(PROFILES / f"{name}.json"), name, GPUS["h100"])
+    unseen = [x for x in found if not x.name.endswith(FITTED_ON)]
+    assert len(unseen) >= 12
+    assert {x.name: x.error(Tuning()) for x in unseen if abs(x.error(Tuning())) > 0.15} == {}
+
+
+def test_a_profile_of_a_slower_engine_lowers_the_projection(plan, tmp_path):
+    def best(slower, encoding="utf-8"):
+        profile = json.loads((PROFILES / "attention.json").read_text())
+        for row in profile["rows"]:
+            row |= {key: value * slower for key, value in row.items() if key.endswith("_ms")}
+        (tmp_path / "profile.json").write_text(json.dumps(profile), encoding=encoding)
+        result = json.loads(
+            plan(QWEN3_30B, f"--gpus 8 --json --profile {tmp_path}/profile.json")[1]
+        )
+        assert result["fit"]["largest_error"] < min(0.15, result["fit"]["largest_error_before"])
+        return result["plain"][0]["tokens_per_gpu_s"]
+
+    assert best(1.5) == pytest.approx(best(1) / 1.5, rel=0.1)
+    assert best(1, "utf-16") == best(1)
+
+
+@pytest.mark.parametrize(
+    ("change", "says"),
+    [
+        ({"version": 2}, "Upgrade afdserve"),
+        ({"version": None}, "is not a profile of version 1"),
+        ({"kind": "serve"}, "The planner takes one of attention, experts, ffn"),
+        ({"shape": {}}, "missing required field"),
+        ({"rows": []}, "missing or damaged"),
+        ({"rows": [{"batch": 1, "context": 8, "plain_ms": "slow"}]}, "missing or damaged"),
+        ({"rows": [{"batch": 1, "context": 8, "plain_ms": -1}]}, "missing or damaged"),
+    ],
+)
+def test_unusable_profiles_are_refused(plan, tmp_path, change, says):
+    profile = json.loads((PROFILES / "attention.json").read_text()) | change
+    (tmp_path / "profile.json").write_text(json.dumps(profile))
+    status, text = plan(QWEN3_30B, f"--gpus 8 --profile {tmp_path}/profile.json")
+    assert status == 2 and says in text

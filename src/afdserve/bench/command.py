@@ -10,16 +10,17 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
+from afdserve.arguments import list_of, one_of, whole
 from afdserve.bench.child import run_child
 from afdserve.bench.profile import Hardware, Profile
 from afdserve.config import MAX_LANE_TOKENS
 from afdserve.devices import find_accelerators
 from afdserve.errors import ConfigError
+from afdserve.experts import MAX_BATCH_REQUESTS
 from afdserve.plan.shape import model_source, read_config, shape_of
 
-T = TypeVar("T")
 GPU_MODEL = {
     "architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe", "dtype": "bfloat16",
     "num_hidden_layers": 48, "hidden_size": 2048, "vocab_size": 151936,
@@ -35,33 +36,11 @@ DTYPES = ("bf16", "fp16", "fp8")
 ROUTINGS = ("uniform", "skewed")
 
 
-def _count(most: int) -> Callable[[str], int]:
-    def parse(text: str) -> int:
-        if not text.strip().isdecimal() or not 1 <= int(text) <= most:
-            raise argparse.ArgumentTypeError(f"{text!r} is not a number from 1 to {most}")
-        return int(text)
-
-    return parse
-
-
-def _one_of(names: tuple[str, ...]) -> Callable[[str], str]:
-    def parse(text: str) -> str:
-        if text.strip().lower() not in names:
-            raise argparse.ArgumentTypeError(f"{text!r} is not one of {', '.join(names)}")
-        return text.strip().lower()
-
-    return parse
-
-
 def _point(text: str) -> tuple[int, int]:
     batch, cross, context = text.lower().partition("x")
     if not cross:
         raise argparse.ArgumentTypeError(f"{text!r} is not BATCHxCONTEXT, such as 128x4096")
-    return _count(MAX_LANE_TOKENS)(batch), _count(1 << 24)(context)
-
-
-def _list(parse: Callable[[str], T]) -> Callable[[str], list[T]]:
-    return lambda text: [parse(item) for item in text.split(",")]
+    return whole(1, MAX_LANE_TOKENS)(batch), whole(1, 1 << 24)(context)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -86,36 +65,40 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
         return add
 
-    tokens, steps = _list(_count(MAX_LANE_TOKENS)), {"type": _count(10_000), "metavar": "N"}
+    tokens, steps = list_of(whole(1, MAX_LANE_TOKENS)), {"type": whole(1, 10_000), "metavar": "N"}
     add = kind("experts", "one layer's expert kernels, against vLLM's")
     add("--tokens", "in a batch", type=tokens, default="1,8,32,128,512,1024,4096")
-    add("--dtype", "of bf16, fp16 and fp8 (default bf16,fp8)", type=_list(_one_of(DTYPES)))
+    add("--dtype", "of bf16, fp16 and fp8 (default bf16,fp8)", type=list_of(one_of(*DTYPES)))
     add(
         "--routing",
         "how experts are drawn",
-        type=_list(_one_of(ROUTINGS)),
+        type=list_of(one_of(*ROUTINGS)),
         default="uniform,skewed",
     )
     add("--tune-vllm", "also search for vLLM's best tile", action="store_true")
 
     add = kind("attention", "an attention rank alone, against plain vLLM", engines=True)
-    add("--points", "as BATCHxCONTEXT", type=_list(_point), default="1x64,16x64,128x64,128x4096")
+    add("--points", "as BATCHxCONTEXT", type=list_of(_point), default="1x64,16x64,128x64,128x4096")
     add("--steps", "timed at each point", default=24, **steps)
     add("--no-plain", "leave out plain vLLM, for a model that it cannot hold", action="store_true")
     add("--no-dbo", "leave out micro-batches", action="store_true")
 
     add = kind("ffn", "an FFN rank alone, against its kernel")
-    add("--senders", "attention ranks", type=_count(32), default=8, metavar="N")
+    add("--senders", "attention ranks", type=whole(1, MAX_BATCH_REQUESTS), default=8, metavar="N")
     add("--tokens", "in a request", type=tokens, default="64")
-    add("--lanes", "for each sender; 2 is DBO", type=_list(_count(2)), default="1,2")
-    add("--dtype", "bf16, fp16 or fp8", type=_one_of(DTYPES), default="bf16", metavar="NAME")
+    add("--lanes", "for each sender; 2 is DBO", type=list_of(whole(1, 2)), default="1,2")
+    add("--dtype", "bf16, fp16 or fp8", type=one_of(*DTYPES), default="bf16", metavar="NAME")
     add("--steps", "by each sender", default=40, **steps)
     add(
-        "--attention-us", "a sender's time for a layer", type=_count(10**6), default=90, metavar="T"
+        "--attention-us",
+        "a sender's time for a layer",
+        type=whole(1, 10**6),
+        default=90,
+        metavar="T",
     )
 
     add = kind("serve", "`afd serve` against `vllm serve`, through the API", engines=True)
-    add("--points", "as BATCHxCONTEXT", type=_list(_point), default="1x16,16x16,64x16,128x16")
+    add("--points", "as BATCHxCONTEXT", type=list_of(_point), default="1x16,16x16,64x16,128x16")
     add("--steps", "timed at each point", default=32, **steps)
     add(
         "--afd-flags", "for `afd serve` alone, such as --afd-flags='--ffn 2'",

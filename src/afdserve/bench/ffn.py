@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import msgspec
 import torch
@@ -34,7 +35,7 @@ def _executor(contest: Contest, identity: Identity) -> Executor:
 
 
 def _serve(
-    executor: Executor, identity: Identity, device: torch.device, **senders: object
+    executor: Executor, identity: Identity, device: torch.device, **senders: Any
 ) -> tuple[dict[str, float], float]:
     """What the senders measured, and the mean number of them in a batch."""
     settings = {"port": free_ports(1), "connector": "local"}

@@ -62,7 +62,7 @@ def _drive(
     return answers
 
 
-def _served_seconds(answers: list[tuple[int, int, float, float]]) -> float:
+def served_seconds(answers: list[tuple[int, int, float, float]]) -> float:
     """The median time from when a batch was complete and the rank free, until it was answered."""
     served, free_at = [], 0.0
     for _, batch in itertools.groupby(answers, key=lambda answer: answer[:2]):
@@ -104,4 +104,4 @@ def measure(
     for sender in playing:
         sender.due += started
     answers = _drive(playing, tokens, layers, attention_s)
-    return {"served_s": _served_seconds(answers), "elapsed_s": time.perf_counter() - started}
+    return {"served_s": served_seconds(answers), "elapsed_s": time.perf_counter() - started}

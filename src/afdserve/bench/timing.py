@@ -10,6 +10,8 @@ import psutil
 import torch
 
 ROUNDS = 9
+GPU_VALUES, CPU_VALUES = 1 << 30, 1 << 28
+"""Floats to read, many times what any cache holds."""
 Work = Callable[[], object]
 
 
@@ -74,10 +76,10 @@ def measure(device_name: str) -> dict[str, Any]:
     if device.type == "cuda":
         properties = torch.cuda.get_device_properties(device)
         name, memory = properties.name, properties.total_memory
-        values, side, dtype = 1 << 30, 8192, torch.bfloat16
+        values, side, dtype = GPU_VALUES, 8192, torch.bfloat16
     else:
         name = f"{torch.get_num_threads()} {platform.machine()} CPU threads"
-        memory, values, side, dtype = psutil.virtual_memory().total, 1 << 26, 1024, torch.float32
+        memory, values, side, dtype = psutil.virtual_memory().total, CPU_VALUES, 1024, torch.float32
     data = torch.rand(values, device=device)
     square = torch.randn(side, side, device=device, dtype=dtype)
     (read_s,) = median_seconds([data.sum], device)

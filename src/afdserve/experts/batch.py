@@ -11,14 +11,13 @@ import triton
 import triton.language as tl
 
 from afdserve.early_launch import after_previous, early_launch
-
-MAX_REQUESTS = 32
+from afdserve.experts import MAX_BATCH_REQUESTS
 
 # The table has a row for each request. FAR says that its rows are in another device's memory or
 # the host's. Later columns are the caller's.
 START, STOP, HIDDEN, IDS, WEIGHTS, ANSWER, FAR = (tl.constexpr(column) for column in range(7))
 COLUMNS = tl.constexpr(16)
-ROWS = tl.constexpr(MAX_REQUESTS)
+ROWS = tl.constexpr(MAX_BATCH_REQUESTS)
 
 # Routing makes a record of these for each token. An address is 0 if there is nothing to do.
 ROW_AT, ANSWER_AT, IS_FAR = (tl.constexpr(field) for field in range(3))
@@ -128,7 +127,7 @@ class Batch:
         self.dtype, self.capacity, self.device = dtype, capacity, device
         self.early = early_launch(device)
         with device:
-            self.table = torch.zeros(MAX_REQUESTS, COLUMNS.value, dtype=torch.int64)
+            self.table = torch.zeros(MAX_BATCH_REQUESTS, COLUMNS.value, dtype=torch.int64)
             self.records = torch.zeros(capacity, FIELDS.value, dtype=torch.int64)
             self.hidden = torch.zeros(capacity, hidden_size, dtype=dtype)
             self.ids = torch.zeros(capacity, top_k, dtype=torch.int32)
@@ -167,9 +166,9 @@ class Batch:
         """Write to the lanes. `parts` is each token's sum, or each pick's unweighted output."""
         by_pick, count = parts.dim() == 3, len(self.experts)
         _answer[(len(parts), triton.cdiv(self.hidden_size, ANSWER_COLUMNS.value))](
-            self.records, parts, self.ids if by_pick else None, self.weights, self.counts, self.load,
-            count, self.hidden_size, self.top_k if by_pick else 1, triton.next_power_of_2(count),
-            **self.early,
+            self.records, parts, self.ids if by_pick else None, self.weights, self.counts,
+            self.load, count, self.hidden_size, self.top_k if by_pick else 1,
+            triton.next_power_of_2(count), **self.early,
         )  # fmt: skip
 
     def through(self, layer: Callable[..., torch.Tensor], tokens: int) -> None:

@@ -112,11 +112,10 @@ class CudaExecutor(Executor):
 
     def warm_up(self) -> None:
         """Compile every kernel and size every workspace, on empty batches."""
-        doubled = [size for size in (2048, 4096) if size < MAX_BATCH_TOKENS]
-        sizes = [(0, tokens) for tokens in (MAX_BATCH_TOKENS, *doubled, *BUCKETS)]
-        for layer, tokens in sizes + [(layer, 1) for layer in range(len(self._layers))]:
-            self._started += 1
-            self._launch(layer, tokens)
+        for tokens in (MAX_BATCH_TOKENS, MAX_BATCH_TOKENS // 2, MAX_BATCH_TOKENS // 4, *BUCKETS):
+            for layer in range(len(self._layers)):  # Layers may differ in dtype and kernel.
+                self._started += 1
+                self._launch(layer, tokens)
         torch.cuda.synchronize()
 
     def capture(self) -> None:

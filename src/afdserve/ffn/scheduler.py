@@ -4,9 +4,9 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from afdserve.exchange.inbox import Inbox, Request
+from afdserve.experts import MAX_BATCH_REQUESTS
 
 INFINITY = float("inf")
-MAX_BATCH_REQUESTS = 32
 CATCH_UP_BATCHES = 5
 ACTIVE_FOR_WAITS = 4
 """A lane that has posted nothing for this many times the bound is idle, and nobody waits."""

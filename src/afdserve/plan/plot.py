@@ -1,20 +1,10 @@
 """The sweep over A:F ratios as an SVG chart."""
 
-from xml.sax.saxutils import escape
-
 from afdserve.plan.layouts import Layout
+from afdserve.svg import BLUE, ORANGE, document, rule, text
 
 LEFT, TOP, WIDTH, HEIGHT = 70, 60, 560, 260
-SERIES = (("AFD", False, "#0072b2"), ("AFD with overlap", True, "#d55e00"))
-
-
-def _text(x: float, y: float, words: object, anchor: str = "middle", colour: str = "#222") -> str:
-    place = f'x="{x:.0f}" y="{y:.0f}" text-anchor="{anchor}"'
-    return f'<text {place} fill="{colour}">{escape(str(words))}</text>'
-
-
-def _rule(y: float, style: str) -> str:
-    return f'<line x1="{LEFT}" x2="{LEFT + WIDTH}" y1="{y:.0f}" y2="{y:.0f}" {style}/>'
+SERIES = (("AFD", False, BLUE), ("AFD with overlap", True, ORANGE))
 
 
 def sweep_svg(title: str, gpus: int, split: list[Layout], plain: list[Layout]) -> str:
@@ -24,28 +14,25 @@ def sweep_svg(title: str, gpus: int, split: list[Layout], plain: list[Layout]) -
         return LEFT + WIDTH * ffn / gpus, TOP + HEIGHT * (1 - rate / highest)
 
     parts = [
-        _text(LEFT, 20, f"{title}: projected tokens/s/GPU", "start"),
-        _text(LEFT + WIDTH / 2, TOP + HEIGHT + 38, f"FFN ranks, of {gpus} GPUs"),
+        text(LEFT, 20, f"{title}: projected tokens/s/GPU", "start"),
+        text(LEFT + WIDTH / 2, TOP + HEIGHT + 38, f"FFN ranks, of {gpus} GPUs"),
     ]
     for rate in (highest * fifth / 5 for fifth in range(6)):
         y = at(0, rate)[1]
-        parts += [_rule(y, 'stroke="#ddd"'), _text(LEFT - 8, y + 4, f"{rate:.0f}", "end")]
+        parts += [
+            rule(LEFT, LEFT + WIDTH, y, 'stroke="#ddd"'),
+            text(LEFT - 8, y + 4, f"{rate:.0f}", "end"),
+        ]
     for ffn in range(0, gpus + 1, -(-gpus // 8)):
-        parts.append(_text(at(ffn, 0)[0], TOP + HEIGHT + 18, ffn))
+        parts.append(text(at(ffn, 0)[0], TOP + HEIGHT + 18, ffn))
     if plain:
         style = 'stroke="#222" stroke-dasharray="6"'
-        parts.append(_rule(at(0, plain[0].tokens_per_gpu_s)[1], style))
-        parts.append(_text(LEFT + WIDTH, 44, f"dashed: {plain[0].name}", "end"))
+        parts.append(rule(LEFT, LEFT + WIDTH, at(0, plain[0].tokens_per_gpu_s)[1], style))
+        parts.append(text(LEFT + WIDTH, 44, f"dashed: {plain[0].name}", "end"))
     for index, (label, dbo, colour) in enumerate(SERIES):
         points = sorted(at(x.ffn, x.tokens_per_gpu_s) for x in split if x.dbo == dbo)
         path = " ".join(f"{x:.0f},{y:.0f}" for x, y in points)
         parts.append(f'<polyline points="{path}" fill="none" stroke="{colour}" stroke-width="2"/>')
         parts += [f'<circle cx="{x:.0f}" cy="{y:.0f}" r="3" fill="{colour}"/>' for x, y in points]
-        parts.append(_text(LEFT + 60 * index, 44, label, "start", colour))
-    size = f'width="{LEFT + WIDTH + 30}" height="{TOP + HEIGHT + 50}"'
-    opening = (
-        f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="13">'
-    )
-    return "\n".join(
-        [opening, '<rect width="100%" height="100%" fill="#fff"/>', *parts, "</svg>\n"]
-    )
+        parts.append(text(LEFT + 60 * index, 44, label, "start", colour))
+    return document(LEFT + WIDTH + 30, TOP + HEIGHT + 50, parts)

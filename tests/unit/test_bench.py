@@ -1,0 +1,104 @@
+"""`afd bench` on the CPU with a tiny model, and the profiles that it has written on a GPU."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+from afdserve import cli
+from afdserve.bench import experts, timing
+from afdserve.bench.command import CPU_MODEL
+from afdserve.bench.profile import read_profile
+from afdserve.bench.senders import served_seconds
+from benchmarks.chart import chart
+
+ROOT = Path(__file__).parents[2]
+PROFILES = sorted((ROOT / "benchmarks/profiles").glob("*.json"))
+TINY = CPU_MODEL | {"hidden_size": 64, "moe_intermediate_size": 32, "num_hidden_layers": 2}
+
+
+@pytest.fixture
+def bench(tmp_path, capfd, monkeypatch):
+    """Runs `afd bench KIND MODEL FLAGS`, and returns its status, output and errors."""
+    monkeypatch.setenv("AFD_FORCE_CPU", "1")
+    monkeypatch.setattr(timing, "CPU_VALUES", 1 << 16)
+    (tmp_path / "config.json").write_text(json.dumps(TINY))
+
+    def run(line):
+        kind, *flags = line.split()
+        return cli.main(["bench", kind, str(tmp_path), *flags]), *capfd.readouterr()
+
+    return run
+
+
+def test_experts_writes_a_profile_that_reads_back(bench, tmp_path):
+    status, out, err = bench("experts --tokens 1,9 --routing skewed --json")
+    (tmp_path / "profile.json").write_text(out)
+    profile = read_profile(tmp_path / "profile.json")
+    assert (status, profile.version, profile.kind) == (0, 1, "experts")
+    assert [row["tokens"] for row in profile.rows] == [1, 9]
+    assert profile.rows[0]["experts_touched"] == TINY["num_experts_per_tok"]
+    assert all(0 < row["error"] < 0.01 and row["floor_us"] > 0 for row in profile.rows)
+    assert profile.as_table() in err
+
+
+def test_a_wrong_kernel_gets_no_figure(bench, monkeypatch):
+    def wrong(self, layer, tokens):
+        return lambda: torch.zeros_like(tokens[0])
+
+    monkeypatch.setattr(experts.Contest, "ours", wrong)
+    status, out, err = bench("experts --tokens 2")
+    assert status != 0 and not out and "is off by 1 of its norm" in err
+
+
+def test_ffn_drives_a_real_rank(bench):
+    status, out, _ = bench("ffn --senders 3 --tokens 2 --lanes 2 --steps 3 --json")
+    (row,) = json.loads(out)["rows"]
+    assert status == 0 and 1 <= row["senders_a_batch"] <= 3 and row["served_us"] > 0
+
+
+def test_a_batch_is_timed_from_its_last_request_or_the_batch_before():
+    # (lane, layer, posted, answered): the second batch was complete while the first still ran.
+    answers = [(0, 0, 1, 10), (0, 0, 6, 10), (1, 0, 7, 15), (1, 0, 8, 15), (0, 1, 20, 29)]
+    assert served_seconds(answers) == 5  # The median of 4, 5 and 9.
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "columns"),
+    [("attention", {"exchange_ms", "dbo_delayed_ms", "plain_ms"}), ("serve", {"split_ms"})],
+)
+def test_the_engine_benchmarks_run(bench, kind, columns):
+    status, out, err = bench(f"{kind} --points 4x24 --steps 4 --json --dtype float32")
+    assert status == 0, err
+    (row,) = json.loads(out)["rows"]
+    assert all(row[column] > 0 for column in columns)
+
+
+@pytest.mark.parametrize(
+    ("line", "says"),
+    [
+        ("experts --tokens 0", "'0' is not a number from 1 to 8192"),
+        ("experts --dtype int4", "'int4' is not one of bf16, fp16, fp8"),
+        ("experts --dtype fp8", "FP8 experts need a GPU"),
+        ("experts --tune-vllm", "needs a GPU"),
+        ("experts --max-model-len 9", "unrecognized arguments"),
+        ("ffn --senders 32 --tokens 4096", "Lower --senders or --tokens"),
+        ("attention --points 128", "is not BATCHxCONTEXT"),
+        ("cache", "invalid choice"),
+    ],
+)
+def test_mistakes(bench, line, says):
+    status, out, err = bench(line)
+    assert status == 2 and not out and says in err
+
+
+@pytest.mark.parametrize("path", PROFILES, ids=lambda path: path.name)
+def test_stored_profiles_open_whole(path):
+    assert json.loads(read_profile(path).as_json()) == json.loads(path.read_text())
+
+
+def test_the_readmes_chart_shows_the_stored_profile():
+    drawn = chart(read_profile(ROOT / "benchmarks/profiles/experts.json"))
+    assert drawn == (ROOT / "docs/experts.svg").read_text()
