@@ -130,7 +130,7 @@ def test_a_row_of_nan_reaches_no_other(kernel):
 
 def test_float32_is_never_rounded_to_use_faster_instructions(kernel):
     compiled = CompiledLayer(case(1, 64, 32, torch.bfloat16, torch.bfloat16)[0], kernel)
-    chosen = {compiled.format_for(torch.float32, torch.empty(n, 3)) for n in (1, 50, 5000)}
+    chosen = {compiled.format_for(torch.float32, picks) for picks in (3, 150, 15000)}
     assert chosen == {Format.WIDENED, None}
 
 
@@ -149,6 +149,32 @@ def test_threads_that_share_a_core_are_not_left_bound():
         experts(*request)
     for task in psutil.Process().threads():
         assert os.sched_getaffinity(task.id) == before.get(task.id, os.sched_getaffinity(0))
+
+
+@pytest.mark.parametrize("first", [0, 2, 100])
+def test_in_place_answers_only_its_tokens_and_counts_its_experts(first):
+    layer, hidden, ids, weights = case(9, 64, 32, torch.float32)
+    ids[0, 0] = -(2**31)
+    answer, load = torch.full_like(hidden, 7), torch.ones(5, dtype=torch.int64)
+    assert CpuExperts(layer).in_place((hidden, ids, weights, answer), 6, first, load)
+    own = ids[:6].long() - first
+    torch.testing.assert_close(answer[:6], reference_experts(layer, hidden[:6], own, weights[:6]))
+    assert (answer[6:] == 7).all()
+    assert load.tolist() == [1 + (own == expert).sum() for expert in range(5)]
+
+
+def test_in_place_declines_rows_that_the_kernel_cannot_address():
+    layer, hidden, ids, weights = case(9, 64, 32, torch.float32)
+    experts, answer, load = CpuExperts(layer), torch.zeros_like(hidden), torch.zeros(5).long()
+    for rows in [
+        (hidden, ids.long(), weights, answer),
+        (hidden, ids, weights, answer[:5]),
+        (hidden, ids, weights, answer.bfloat16()),
+        (hidden.T.contiguous().T, ids, weights, answer),
+        (hidden.half(), ids, weights, answer.half()),
+    ]:
+        assert not experts.in_place(rows, 6, 0, load)
+    assert not answer.any() and not load.any()
 
 
 def test_rows_of_the_wrong_size_are_refused():

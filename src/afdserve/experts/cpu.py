@@ -1,6 +1,7 @@
 """A layer of routed experts on the CPU."""
 
 import dataclasses
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -21,9 +22,26 @@ class CpuExperts:
     def __call__(
         self, hidden: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor
     ) -> torch.Tensor:
-        if self._compiled and (format := self._compiled.format_for(hidden.dtype, ids)) is not None:
-            return self._compiled(hidden, ids, weights, format)
+        compiled = self._compiled
+        if compiled and (format := compiled.format_for(hidden.dtype, ids.numel())) is not None:
+            return compiled(hidden, ids, weights, format)
         return self._in_steps(hidden, ids, weights)
+
+    def in_place(
+        self, rows: Sequence[torch.Tensor], tokens: int, first: int, load: torch.Tensor
+    ) -> bool:
+        """Answer the first `tokens` of a lane's `rows` where they lie, or return False.
+
+        `rows` are the hidden states, ids, weights and answer. The id `first` names this layer's
+        first expert, and `load` (int64, one for each expert) gains each expert's tokens.
+        """
+        compiled = self._compiled
+        if not compiled or not compiled.takes(rows, tokens):
+            return False
+        format = compiled.format_for(rows[0].dtype, tokens * rows[1].shape[1])
+        if format is not None:
+            compiled.run(rows, tokens, format, first, load)
+        return format is not None
 
     def _in_steps(
         self, hidden: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor

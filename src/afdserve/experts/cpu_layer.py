@@ -2,6 +2,7 @@
 
 import ctypes
 import threading
+from collections.abc import Sequence
 
 import torch
 
@@ -58,15 +59,15 @@ class CompiledLayer:
             *layer.down.shape, ACTIVATIONS.index(layer.activation), layer.weight_on_input,
         )  # fmt: skip
         self._function = kernel.expert_layer
-        self._floats_a_pick = 2 * max(self._hidden, 2 * width) + 2
+        self._floats_a_pick = 2 * max(self._hidden, 2 * width) + 3
         self._exact = cpu_matmul.float_format(layer.up)
         self.formats = {self._exact}
         if self._exact == Format.WIDENED and self._hidden % 32 == width % 32 == 0:
             self.formats |= kernel.formats & {Format.PAIRS, Format.PANELS}
 
-    def format_for(self, dtype: torch.dtype, ids: torch.Tensor) -> Format | None:
+    def format_for(self, dtype: torch.dtype, picks: int) -> Format | None:
         """The fastest that keeps `dtype`'s precision; None if torch is faster or must be used."""
-        rows = ids.numel() / self._experts
+        rows = picks / self._experts
         if dtype not in (torch.bfloat16, torch.float32):
             return None
         if dtype == torch.bfloat16 and rows >= SEVERAL_ROWS:
@@ -80,17 +81,40 @@ class CompiledLayer:
         self, hidden: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, format: Format
     ) -> torch.Tensor:
         """`hidden` is float32 or bfloat16, and `format` one of `formats`."""
-        tokens, top_k = ids.shape
-        if hidden.shape != (tokens, self._hidden) or weights.shape != ids.shape:
+        rows = [part.contiguous() for part in (hidden, ids.int(), weights.float())]
+        rows.append(torch.empty_like(rows[0]))
+        if len(ids) != len(hidden) or not self.takes(rows, len(hidden)):
             raise ValueError(
                 f"Hidden states {tuple(hidden.shape)}, ids {tuple(ids.shape)} and weights "
                 f"{tuple(weights.shape)} do not fit each other and a hidden size of {self._hidden}."
             )
-        hidden, ids = hidden.contiguous(), ids.int().contiguous()
-        weights, out = weights.float().contiguous(), torch.empty_like(hidden)
+        self.run(rows, len(hidden), format)
+        return rows[3]
+
+    def takes(self, rows: Sequence[torch.Tensor], tokens: int) -> bool:
+        """Whether the kernel can use the hidden states, ids, weights and output as they are."""
+        hidden, ids, weights, out = rows
+        return (
+            (ids.dtype, weights.dtype, out.dtype) == (torch.int32, torch.float32, hidden.dtype)
+            and hidden.shape[1:] == out.shape[1:] == (self._hidden,)
+            and ids.shape[1:] == weights.shape[1:]
+            and all(p.is_cpu and p.is_contiguous() and p.shape[0] >= tokens for p in rows)
+        )
+
+    def run(
+        self,
+        rows: Sequence[torch.Tensor],
+        tokens: int,
+        format: Format,
+        first: int = 0,
+        load: torch.Tensor | None = None,
+    ) -> None:
+        """On `rows` that it `takes`. `CpuExperts.in_place` describes the rest."""
+        hidden, ids, weights, out = rows
+        top_k = ids.shape[1]
         self._function(
             ctypes.addressof(self._layer), hidden.data_ptr(), ids.data_ptr(), weights.data_ptr(),
-            out.data_ptr(), _scratch.reserve((tokens * top_k + PANEL) * self._floats_a_pick),
-            tokens, top_k, hidden.dtype == torch.bfloat16, format, torch.get_num_threads(),
+            out.data_ptr(), None if load is None else load.data_ptr(),
+            _scratch.reserve((tokens * top_k + PANEL) * self._floats_a_pick),
+            first, tokens, top_k, hidden.dtype == torch.bfloat16, format, torch.get_num_threads(),
         )  # fmt: skip
-        return out

@@ -65,7 +65,7 @@ class Kernel:
         self.grouped_matmul = ctypes.CFUNCTYPE(None, *[pointer] * 5, *[number] * 5)(
             ("grouped_matmul", library)
         )
-        self.expert_layer = ctypes.CFUNCTYPE(None, *[pointer] * 6, *[number] * 5)(
+        self.expert_layer = ctypes.CFUNCTYPE(None, *[pointer] * 7, *[number] * 6)(
             ("expert_layer", library)
         )
         self.formats = {each for each in Format if library.can_multiply(number(each))}

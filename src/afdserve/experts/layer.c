@@ -66,6 +66,16 @@ static void add_bias(float *y, const float *biases, int64_t at, int64_t count) {
     for (int64_t i = 0; biases && i < count; i++) y[i] += biases[at + i];
 }
 
+/* Reads each id once, since a peer may rewrite its lane. An expert held elsewhere becomes -1. */
+static void read_ids(const volatile int32_t *given, int32_t *ids, int64_t picks, int64_t first,
+                     int64_t held, int64_t *load) {
+    for (int64_t pick = 0; pick < picks; pick++) {
+        const int64_t expert = given[pick] - first;
+        ids[pick] = expert >= 0 && expert < held ? expert : -1;
+        if (load && ids[pick] >= 0) load[expert]++;
+    }
+}
+
 /* Fills `experts` and `starts` as a Product wants them, and returns the number of groups. The row
  * of a pick whose expert is elsewhere is -1. */
 static int64_t sort_picks(const int32_t *ids, int64_t picks, int64_t held, int64_t *experts,
@@ -73,7 +83,7 @@ static int64_t sort_picks(const int32_t *ids, int64_t picks, int64_t held, int64
     int64_t next[held], groups = 0;
     memset(next, 0, sizeof next);
     for (int64_t pick = 0; pick < picks; pick++)
-        if (ids[pick] >= 0 && ids[pick] < held) next[ids[pick]]++;
+        if (ids[pick] >= 0) next[ids[pick]]++;
     starts[0] = 0;
     for (int64_t expert = 0; expert < held; expert++) {
         if (!next[expert]) continue;
@@ -82,23 +92,24 @@ static int64_t sort_picks(const int32_t *ids, int64_t picks, int64_t held, int64
         next[expert] = starts[groups++];
     }
     for (int64_t pick = 0; pick < picks; pick++) {
-        row_of_pick[pick] = ids[pick] >= 0 && ids[pick] < held ? next[ids[pick]]++ : -1;
+        row_of_pick[pick] = ids[pick] >= 0 ? next[ids[pick]]++ : -1;
         if (row_of_pick[pick] >= 0) pick_of_row[row_of_pick[pick]] = pick;
     }
     return groups;
 }
 
-/* `hidden` and `out` are bfloat16 if `halved`, else float32. Nobody may change `ids` meanwhile.
- * `scratch` is aligned, and has 4 * (2 * max(hidden, 2 * width) + 2) bytes for each pick, with
- * the picks rounded up to whole panels. */
-void expert_layer(const Layer *layer, const void *hidden, const int32_t *ids, const float *weights,
-                  void *out, float *scratch, int64_t tokens, int64_t top_k, int64_t halved,
-                  int64_t format, int64_t threads) {
+/* `hidden` and `out` are bfloat16 if `halved`, else float32. The id `first` names the layer's first
+ * expert. `load`, unless null, counts each expert's picks. `scratch` is aligned, and has
+ * 2 * max(hidden, 2 * width) + 3 floats for each pick, with the picks rounded up to whole panels. */
+void expert_layer(const Layer *layer, const void *hidden, const int32_t *given_ids,
+                  const float *weights, void *out, int64_t *load, float *scratch, int64_t first,
+                  int64_t tokens, int64_t top_k, int64_t halved, int64_t format, int64_t threads) {
     const int64_t h = layer->hidden, width = layer->width, picks = tokens * top_k;
     const int64_t room = (picks + PANEL - 1) / PANEL * PANEL * MAX(h, 2 * width);
     char *x = (char *)scratch;
     float *y = scratch + room;
-    int32_t *row_of_pick = (int32_t *)(y + room), *pick_of_row = row_of_pick + picks;
+    int32_t *ids = (int32_t *)(y + room), *row_of_pick = ids + picks, *pick_of_row = ids + 2 * picks;
+    read_ids(given_ids, ids, picks, first, layer->experts, load);
     int64_t experts[layer->experts], starts[layer->experts + 1];
     const int64_t groups =
         sort_picks(ids, picks, layer->experts, experts, starts, row_of_pick, pick_of_row);
