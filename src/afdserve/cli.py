@@ -220,14 +220,21 @@ def _join_lists(arguments: list[str]) -> list[str]:
     return joined
 
 
+def _with_bench_model(arguments: list[str]) -> list[str]:
+    """Give `afd bench KIND --flag value` an empty model, or the value would be taken for one."""
+    if arguments[:1] == ["bench"] and arguments[2:] and arguments[2].startswith("-"):
+        return [*arguments[:2], "", *arguments[2:]]
+    return arguments
+
+
 def main(arguments: list[str] | None = None) -> int:
     try:
         parser = build_parser()
         written = sys.argv[1:] if arguments is None else arguments
-        args, flags = parser.parse_known_args(_join_lists(written))
+        args, flags = parser.parse_known_args(_join_lists(_with_bench_model(written)))
         if flags and not args.passes_flags:
             parser.error(f"unrecognized arguments: {' '.join(flags)}")
-        if flags and args.model not in (None, written[1 + (args.run is bench.run)]):
+        if flags and args.run is not bench.run and written[1] != args.model:
             parser.error("give the model before any flag")
         return int(args.run(args, flags))
     except AfdError as error:

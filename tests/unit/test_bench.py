@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from afdserve import cli
-from afdserve.bench import experts, timing
+from afdserve.bench import command, experts, timing
 from afdserve.bench.command import CPU_MODEL
 from afdserve.bench.profile import read_profile
 from afdserve.bench.senders import served_seconds
@@ -62,6 +62,13 @@ def test_a_batch_is_timed_from_its_last_request_or_the_batch_before():
     # (lane, layer, posted, answered): the second batch was complete while the first still ran.
     answers = [(0, 0, 1, 10), (0, 0, 6, 10), (1, 0, 7, 15), (1, 0, 8, 15), (0, 1, 20, 29)]
     assert served_seconds(answers) == 5  # The median of 4, 5 and 9.
+
+
+def test_flags_for_vllm_need_no_model_before_them(monkeypatch):
+    seen = []
+    monkeypatch.setattr(command, "run", lambda args, flags: seen.append((args.model, flags)) or 0)
+    assert cli.main(["bench", "attention", "--dtype", "float16", "--steps", "3"]) == 0
+    assert seen == [("", ["--dtype", "float16"])]
 
 
 @pytest.mark.slow

@@ -157,6 +157,7 @@ def test_a_profile_of_a_slower_engine_lowers_the_projection(plan, tmp_path):
         ({"kind": "serve"}, "The planner takes one of attention, experts, ffn"),
         ({"shape": {}}, "missing required field"),
         ({"rows": []}, "missing or damaged"),
+        ({"kind": "experts", "rows": [{"tokens": 1, "routing": "skewed"}]}, "--routing uniform"),
         ({"rows": [{"batch": 1, "context": 8, "plain_ms": "slow"}]}, "missing or damaged"),
         ({"rows": [{"batch": 1, "context": 8, "plain_ms": -1}]}, "missing or damaged"),
     ],

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from afdserve.bench.child import run_child
-from afdserve.bench.engines import engine_flags, step_floor_seconds
+from afdserve.bench.engines import engine_flags, step_floor_seconds, unless_it_fails
 from afdserve.bench.profile import Hardware, Row
 from afdserve.config import DEFAULT_HOST
 from afdserve.launch.commands import additional_config, plugin_environment
@@ -23,19 +23,19 @@ def run(
     environment = plugin_environment() | IN_PROCESS | same_runner_environment()
     environment.setdefault("VLLM_HOST_IP", DEFAULT_HOST)
 
-    def engine(*flags: str) -> dict[str, Any]:
+    def engine(*flags: str, split: bool = False) -> dict[str, Any]:
         measured: dict[str, Any] = run_child(
             "afdserve.vllm_plugin.bench_engine",
             environment,
             flags=["--model", args.source, *engine_flags(args, device), *flags],
-            points=args.points, steps=args.steps, split=bool(flags),
+            points=args.points, steps=args.steps, split=split,
         )  # fmt: skip
         return measured
 
     settings = {"port": free_ports(1), "num_ffn_ranks": 1, "enable_dbo": not args.no_dbo}
     never = ["--dbo-prefill-token-threshold", str(2**31)]
-    split = engine(*additional_config({}, settings), *never)
-    plain = None if args.no_plain else engine()
+    split = engine(*additional_config({}, settings), *never, split=True)
+    plain = None if args.no_plain else unless_it_fails(engine)
     timings = split["timings"] | (plain["timings"] if plain else {})
 
     rows = []

@@ -126,7 +126,7 @@ def run(args: argparse.Namespace, flags: list[str]) -> int:
     name, built_in = (
         ("Qwen3-30B-A3B's shape", GPU_MODEL) if backend == "gpu" else ("a small shape", CPU_MODEL)
     )
-    shape = shape_of(built_in if args.model is None else read_config(args.model))
+    shape = shape_of(read_config(args.model) if args.model else built_in)
     with tempfile.TemporaryDirectory() as folder, _output_to_stderr():
         Path(folder, "config.json").write_text(json.dumps(built_in))
         args.source, args.flags = model_source(args.model or folder), flags
@@ -141,10 +141,16 @@ def run(args: argparse.Namespace, flags: list[str]) -> int:
         else:
             hardware = Hardware(**timing.measure(str(device)))
         measure = importlib.import_module(f"afdserve.bench.{args.kind}").run
-        rows, summary = measure(args, shape, device, hardware)
+        try:
+            rows, summary = measure(args, shape, device, hardware)
+        except torch.OutOfMemoryError:
+            raise ConfigError(
+                f"The benchmark ran out of memory on {hardware.name}. Stop what else uses it, or "
+                "ask for a smaller model or fewer tokens."
+            ) from None
     profile = Profile(
         kind=args.kind, model=args.model or name, shape=shape, hardware=hardware, rows=rows,
-        summary=summary,
+        flags=flags, summary=summary,
     )  # fmt: skip
     print(profile.as_table(), file=sys.stderr if args.json else sys.stdout)
     if args.json:

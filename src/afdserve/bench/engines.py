@@ -2,15 +2,20 @@
 
 import argparse
 import json
+from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 
 from afdserve.bench.profile import Hardware
+from afdserve.errors import AfdError
+from afdserve.logs import log
 from afdserve.plan.costs import Costs, Gpu
 from afdserve.plan.shape import Shape
 from afdserve.vllm_plugin import SEEDED_FORMAT
 
 SPARE_TOKENS = 256
+T = TypeVar("T")
 
 
 def engine_flags(args: argparse.Namespace, device: torch.device) -> list[str]:
@@ -28,6 +33,15 @@ def engine_flags(args: argparse.Namespace, device: torch.device) -> list[str]:
     else:
         flags += ["--enforce-eager", "--kv-cache-memory-bytes", "512M"]
     return flags + args.flags
+
+
+def unless_it_fails(plain: Callable[[], T]) -> T | None:
+    """Plain vLLM may not hold a model that the split can. What was measured is still reported."""
+    try:
+        return plain()
+    except AfdError as error:
+        log.warning("Plain vLLM failed, so its columns are left out: %s", error)
+        return None
 
 
 def step_floor_seconds(

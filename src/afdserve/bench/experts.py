@@ -14,11 +14,12 @@ from afdserve.bench.timing import median_seconds
 from afdserve.bench.workload import Scales, Tokens
 from afdserve.config import MAX_LANE_TOKENS
 from afdserve.errors import AfdError, ConfigError
+from afdserve.experts import FP8_BLOCK
 from afdserve.experts.reference import ExpertWeights, reference_experts
 from afdserve.plan.shape import Shape
 
 LAYERS, CALLS = 4, 8
-"""Calls rotate through layers and routings, so that no weights are left in the cache."""
+"""Calls rotate through routings and up to this many layers, so no weights stay in the cache."""
 TOLERANCE = {"bf16": 1e-2, "fp16": 2e-3, "fp8": 6e-2}
 """Of the error's norm, relative to the reference's. FP8 rows keep three bits, twice over."""
 Call = Callable[[], torch.Tensor]
@@ -29,13 +30,22 @@ Kernel = Callable[[int, Tokens], Call]
 class Contest:
     """Seeded layers in one dtype, with our kernel and its peer."""
 
-    def __init__(self, shape: Shape, dtype: str, device: torch.device) -> None:
+    def __init__(self, shape: Shape, dtype: str, device: torch.device, hardware: Hardware) -> None:
         if dtype == "fp8" and device.type != "cuda":
             raise ConfigError("FP8 experts need a GPU. Use --dtype bf16.")
-        if dtype == "fp8" and (shape.hidden | shape.expert_width) % workload.BLOCK:
+        if dtype == "fp8" and (shape.hidden | shape.expert_width) % FP8_BLOCK:
             raise ConfigError("These experts do not divide into FP8 blocks. Use --dtype bf16.")
         self.shape, self.dtype, self.device = shape, dtype, device
-        self.layers = [workload.seeded_layer(shape, dtype, seed, device) for seed in range(LAYERS)]
+        # Each kernel has its own copy of a layer, and the check of FP8 one more in float32.
+        values = shape.experts * shape.expert_parameters
+        spare = 0.9 * hardware.memory - 4 * values * (dtype == "fp8")
+        count = min(LAYERS, int(spare // (2 * values * workload.DTYPES[dtype].itemsize)))
+        if count < 1:
+            raise ConfigError(
+                f"A layer of these experts is too large to compare on {hardware.name}. Copy the "
+                "config.json, and lower its number of experts to that of one shard."
+            )
+        self.layers = [workload.seeded_layer(shape, dtype, seed, device) for seed in range(count)]
         self.peer_name = "vllm" if device.type == "cuda" else "torch"
         self.kernels = [self._kernel(*layer) for layer in self.layers]
         """What an FFN rank's executor would be given."""
@@ -86,7 +96,7 @@ class Contest:
         """For each kernel, the time of one call."""
 
         def work(kernel: Kernel) -> Callable[[], object]:
-            calls = [kernel(at % LAYERS, tokens) for at, tokens in enumerate(batches)]
+            calls = [kernel(at % len(self.layers), tokens) for at, tokens in enumerate(batches)]
             return lambda: [call().shape for call in calls]
 
         times = median_seconds([work(kernel) for kernel in kernels], self.device, **options)
@@ -147,7 +157,9 @@ def run(
     if args.tune_vllm and device.type != "cuda":
         raise ConfigError("--tune-vllm needs a GPU. Drop the flag.")
     dtypes = args.dtype or (["bf16", "fp8"] if device.type == "cuda" else ["bf16"])
-    rows = [row for dtype in dtypes for row in _rows(args, Contest(shape, dtype, device), hardware)]
+    rows: list[Row] = []
+    for dtype in dtypes:
+        rows += _rows(args, Contest(shape, dtype, device, hardware), hardware)
     speedups = [float(row["speedup"] or 0) for row in rows]
     return rows, {
         "mean_speedup": statistics.geometric_mean(speedups),

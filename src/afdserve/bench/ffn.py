@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import itertools
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 
 from afdserve.bench import workload
 from afdserve.bench.child import run_child
-from afdserve.bench.experts import CALLS, LAYERS, Contest
+from afdserve.bench.experts import CALLS, Contest
 from afdserve.bench.profile import Hardware, Row
 from afdserve.config import parse_config
 from afdserve.errors import ConfigError
@@ -22,7 +23,7 @@ from afdserve.ports import free_ports
 
 
 def _executor(contest: Contest, identity: Identity) -> Executor:
-    layers = [contest.kernels[layer % LAYERS] for layer in range(len(identity.layers))]
+    layers = list(itertools.islice(itertools.cycle(contest.kernels), len(identity.layers)))
     held = range(identity.experts)
     if contest.device.type != "cuda":
         return EagerExecutor(layers, held, contest.device)
@@ -60,7 +61,7 @@ def run(
 ) -> tuple[list[Row], Row]:
     if args.senders * max(args.tokens) > MAX_BATCH_TOKENS:
         raise ConfigError(f"A batch holds {MAX_BATCH_TOKENS} tokens. Lower --senders or --tokens.")
-    contest = Contest(shape, args.dtype, device)
+    contest = Contest(shape, args.dtype, device, hardware)
     identity = msgspec.convert(
         {
             "checkpoint": "seeded",

@@ -31,6 +31,8 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True):
     shape: Shape
     hardware: Hardware
     rows: list[Row]
+    flags: list[str] = []
+    """Those that the user passed to vLLM."""
     summary: Row = {}
 
     def as_json(self) -> str:

@@ -6,7 +6,7 @@ import statistics
 
 import torch
 
-from afdserve.bench.engines import engine_flags, step_floor_seconds
+from afdserve.bench.engines import engine_flags, step_floor_seconds, unless_it_fails
 from afdserve.bench.profile import Hardware, Row
 from afdserve.bench.server import server
 from afdserve.plan.shape import Shape
@@ -31,18 +31,14 @@ def run(
 ) -> tuple[list[Row], Row]:
     flags = engine_flags(args, device)
     split = _step_seconds(args, shape, flags + (args.afd_flags or []), split=True)
-    plain = _step_seconds(args, shape, flags, split=False)
-    rows: list[Row] = [
-        {
-            "batch": batch,
-            "context": context,
-            "split_ms": 1e3 * ours,
-            "plain_ms": 1e3 * unsplit,
-            "floor_ms": 1e3 * step_floor_seconds(shape, hardware, batch, context, experts=True),
-            "split_tokens_s": batch / ours,
-            "plain_tokens_s": batch / unsplit,
-            "added_us_a_layer": 1e6 * (ours - unsplit) / shape.expert_layers,
-        }
-        for (batch, context), ours, unsplit in zip(args.points, split, plain, strict=True)
-    ]
+    plain = unless_it_fails(lambda: _step_seconds(args, shape, flags, split=False))
+    rows = []
+    for at, (batch, context) in enumerate(args.points):
+        floor = step_floor_seconds(shape, hardware, batch, context, experts=True)
+        row: Row = {"batch": batch, "context": context, "floor_ms": 1e3 * floor}
+        row |= {"split_ms": 1e3 * split[at], "split_tokens_s": batch / split[at]}
+        if plain:
+            row |= {"plain_ms": 1e3 * plain[at], "plain_tokens_s": batch / plain[at]}
+            row["added_us_a_layer"] = 1e6 * (split[at] - plain[at]) / shape.expert_layers
+        rows.append(row)
     return rows, {}

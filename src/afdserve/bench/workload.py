@@ -3,11 +3,11 @@
 import torch
 
 from afdserve.bench.profile import Hardware
+from afdserve.experts import FP8_BLOCK
 from afdserve.experts.reference import ExpertWeights
 from afdserve.plan.shape import Shape
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp8": torch.float8_e4m3fn}
-BLOCK = 128
 Scales = tuple[torch.Tensor, torch.Tensor]
 Tokens = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
 """hidden, ids and weights."""
@@ -26,7 +26,7 @@ def seeded_layer(
         size = shape.experts, rows, depth
         values = torch.randn(size, generator=draw, device=device, dtype=torch.bfloat16)
         if dtype == "fp8":
-            blocks = shape.experts, rows // BLOCK, depth // BLOCK
+            blocks = shape.experts, rows // FP8_BLOCK, depth // FP8_BLOCK
             scales.append((torch.rand(blocks, generator=draw, device=device) + 0.5) * depth**-0.5)
         else:
             values *= depth**-0.5
@@ -39,7 +39,7 @@ def widened(layer: ExpertWeights, scales: Scales | None) -> ExpertWeights:
     if scales is None:
         return layer
     up, down = (
-        matrix.float().unflatten(2, (-1, BLOCK)).unflatten(1, (-1, BLOCK))
+        matrix.float().unflatten(2, (-1, FP8_BLOCK)).unflatten(1, (-1, FP8_BLOCK))
         .mul_(scale[:, :, None, :, None]).view(matrix.shape)
         for matrix, scale in zip((layer.up, layer.down), scales, strict=True)
     )  # fmt: skip

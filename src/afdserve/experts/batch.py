@@ -126,6 +126,7 @@ class Batch:
         self.experts, self.hidden_size, self.top_k = experts, hidden_size, top_k
         self.dtype, self.capacity, self.device = dtype, capacity, device
         self.early = early_launch(device)
+        self._scratch: dict[object, torch.Tensor] = {}
         with device:
             self.table = torch.zeros(MAX_BATCH_REQUESTS, COLUMNS.value, dtype=torch.int64)
             self.records = torch.zeros(capacity, FIELDS.value, dtype=torch.int64)
@@ -136,6 +137,12 @@ class Batch:
             self.picks = torch.zeros(len(experts), capacity, dtype=torch.int32)
             self.load = torch.zeros(len(experts), dtype=torch.int64)
             """The picks of each expert, over all batches."""
+
+    def scratch(self, name: str, dtype: torch.dtype, *shape: int) -> torch.Tensor:
+        """A buffer with an entry of `shape` for each token. It is made on first use, and stays."""
+        if (key := (name, dtype, shape)) not in self._scratch:
+            self._scratch[key] = torch.zeros(self.capacity, *shape, dtype=dtype, device=self.device)
+        return self._scratch[key]
 
     def table_for(self, requests: Sequence[Sequence[torch.Tensor]]) -> torch.Tensor:
         """A table for requests on this device, each as (hidden, ids, weights, answer)."""

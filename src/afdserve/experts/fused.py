@@ -15,6 +15,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from afdserve.early_launch import after_previous, is_hopper
+from afdserve.experts import FP8_BLOCK
 from afdserve.experts.batch import COUNT_STRIDE, FIELDS, ROW_AT, WRITTEN, Batch
 from afdserve.experts.reference import ExpertWeights
 from afdserve.experts.tiles import Tile, choose_tiles
@@ -23,8 +24,7 @@ FP8 = torch.float8_e4m3fn
 Scales = tuple[torch.Tensor, torch.Tensor]
 """Of FP8 `up` and `down`: float32, with a value for each square."""
 FP8_MAX = tl.constexpr(448.0)
-GROUP = tl.constexpr(128)
-"""FP8 weights have a scale for each square of this size, and rows for each run of this length."""
+GROUP = tl.constexpr(FP8_BLOCK)
 
 
 @triton.jit
@@ -169,12 +169,6 @@ def _multiprocessors(device: torch.device) -> int:
     return int(torch.cuda.get_device_properties(device).multi_processor_count) if on_gpu else 1
 
 
-@functools.cache
-def _scratch(batch: Batch, name: str, dtype: torch.dtype, *shape: int) -> torch.Tensor:
-    """A buffer with an entry of `shape` for each token, which the layers of a batch share."""
-    return torch.zeros(batch.capacity, *shape, dtype=dtype, device=batch.device)
-
-
 class FusedExperts:
     """Computes `reference_experts` for one shard of a layer of `total` experts."""
 
@@ -208,12 +202,12 @@ class FusedExperts:
         count, size, width = layer.down.shape
         fp8 = layer.up.dtype == FP8
         up, down = tiles or choose_tiles(tokens * top_k / self._total, fp8=fp8)
-        active = _scratch(batch, "active", batch.dtype, top_k, width)
-        parts = _scratch(batch, "parts", batch.dtype, top_k, size)
+        active = batch.scratch("active", batch.dtype, top_k, width)
+        parts = batch.scratch("parts", batch.dtype, top_k, size)
 
         def narrow(name: str, *shape: int) -> tuple[torch.Tensor, torch.Tensor]:
             groups = math.prod(shape) // GROUP.value
-            return _scratch(batch, name, FP8, *shape), _scratch(batch, name, torch.float32, groups)
+            return batch.scratch(name, FP8, *shape), batch.scratch(name, torch.float32, groups)
 
         batch.route(tokens)
         x: tuple[torch.Tensor, torch.Tensor | None]

@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import json
 import shlex
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -102,6 +103,13 @@ def _fitted(costs: Costs, paths: list[Path]) -> tuple[Costs, dict[str, Any]]:
     ]
     if names[1:]:
         raise ConfigError(f"The profiles are of {' and '.join(names)}. Give those of one GPU.")
+    for profile, path in zip(profiles, paths, strict=True):
+        if profile.flags:
+            print(
+                f"afd: warning: {path} was measured with {shlex.join(profile.flags)}. The plan "
+                "takes its speed, but still assumes a 16-bit cache and the config.json as it is.",
+                file=sys.stderr,
+            )
     tuning = fit(found)
     report = {
         "gpu": names[0],

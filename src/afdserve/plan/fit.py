@@ -101,11 +101,13 @@ def measurements(profile: Profile, name: str, like: Gpu) -> list[Measurement]:
         )
     try:
         found = list(_measurements(profile, like))
-        sound = found and all(x.seconds > 0 and -1 < x.error(Tuning()) < math.inf for x in found)
+        sound = all(x.seconds > 0 and -1 < x.error(Tuning()) < math.inf for x in found)
     except (ArithmeticError, KeyError, TypeError, ValueError):
         sound = False
-    if not sound:
+    if not sound or not profile.rows:
         raise ConfigError(f"{name} has rows that are missing or damaged. Run the benchmark again.")
+    if not found:
+        raise ConfigError(f"{name} has no row to fit. The planner needs --routing uniform.")
     return found
 
 

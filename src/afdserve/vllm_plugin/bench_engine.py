@@ -107,14 +107,14 @@ def _attention_rank(engine: Engine, points: list[list[int]]) -> dict[str, list[T
         for batch, context in points:
             exchange.delay_answers(0)
             before = exchange.counters.split_steps
-            prompt = engine.time(batch, context) if batch > 1 else None
-            if prompt is not None:
+            undelayed = engine.time(batch, context) if batch > 1 else None
+            if undelayed is not None:
                 assert exchange.counters.split_steps > before, "no step was split"
                 exchange.delay_answers(
-                    DELAY * prompt["forward"] / 2 / len(exchange.identity.layers)
+                    DELAY * undelayed["forward"] / 2 / len(exchange.identity.layers)
                 )
-            timings["dbo"].append(prompt)
-            timings["dbo_delayed"].append(prompt and engine.time(batch, context))
+            timings["dbo"].append(undelayed)
+            timings["dbo_delayed"].append(undelayed and engine.time(batch, context))
     return timings
 
 

@@ -7,7 +7,8 @@ from vllm.model_executor.layers.fused_moe import override_config
 from vllm.model_executor.layers.fused_moe.config import fp8_w8a8_moe_quant_config
 from vllm.model_executor.layers.fused_moe.fused_moe import fused_experts
 
-from afdserve.bench.workload import BLOCK, Scales
+from afdserve.bench.workload import Scales
+from afdserve.experts import FP8_BLOCK
 from afdserve.experts.reference import ExpertWeights
 
 SHARED_MEMORY = 227 << 10
@@ -22,7 +23,7 @@ def vllm_experts(
     tile: dict[str, int] | None,
 ) -> torch.Tensor:
     """With no `tile`, as vLLM ships it."""
-    quant = scales and fp8_w8a8_moe_quant_config(*scales, block_shape=[BLOCK, BLOCK])
+    quant = scales and fp8_w8a8_moe_quant_config(*scales, block_shape=[FP8_BLOCK] * 2)
     with override_config(tile) if tile else contextlib.nullcontext():
         out: torch.Tensor = fused_experts(
             hidden, layer.up, layer.down, weights, ids, quant_config=quant
@@ -44,5 +45,5 @@ def candidate_tiles(picks_per_expert: float, *, fp8: bool) -> list[dict[str, int
         }
         for m in rows
         for n, k, warps, stages in wide
-        if (k == BLOCK if fp8 else 2 * (m + n) * k * stages <= SHARED_MEMORY)
+        if (k == FP8_BLOCK if fp8 else 2 * (m + n) * k * stages <= SHARED_MEMORY)
     ]  # fmt: skip
