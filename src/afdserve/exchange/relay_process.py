@@ -176,6 +176,7 @@ class RelayProcess:
             return True
         if time.monotonic() - wanted_at > LOST_TRANSFER_S:
             log.warning("The network relay restarts, to end a lost transfer of FFN rank %d.", slot)
+            self.finish()
             os._exit(1)
         return False
 
