@@ -1,0 +1,54 @@
+"""The sweep of architectures, and what docs/models.md says of it."""
+
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from afdserve.errors import ConfigError
+from tests.sweep import table
+from tests.sweep.forks import Failure, Fork, call
+
+ROOT = Path(__file__).parents[2]
+
+
+def test_twelve_model_files_match_and_the_plugin_names_no_architecture():
+    page = table.PAGE.read_text()
+    matches = re.findall(r"^\| `\w+` \| `(\w+)` \| ([1-9]\d*) \|", page, re.M)
+    assert len({file for file, _ in matches}) >= 12
+    assert not re.search(r"\| (differs|fails) \|", page)
+    sources = "".join(
+        path.read_text() for path in (ROOT / "src/afdserve/vllm_plugin").rglob("*.py")
+    )
+    assert not re.findall(r"\w+For(?:CausalLM|ConditionalGeneration)", sources)
+
+
+def _refuse():
+    raise ConfigError("Not this one.")
+
+
+def test_a_refusal_is_told_from_a_crash(tmp_path):
+    assert call(tmp_path / "log", divmod, 7, 2) == (3, 1)
+    for function, arguments, reason, refusal in [
+        (_refuse, (), "^Not this one.$", True),
+        (divmod, (1, 0), "^ZeroDivisionError", False),
+        (sys.exit, (), "died", False),
+    ]:
+        with (
+            Fork(tmp_path / "log", function, *arguments) as fork,
+            pytest.raises(Failure, match=reason) as caught,
+        ):
+            fork.result()
+        assert caught.value.refusal == refusal
+
+
+@pytest.mark.slow
+def test_a_model_that_copies_all_experts_at_once_matches_on_two_shards(tmp_path):
+    name = "GptOssForCausalLM"
+    command = [sys.executable, "-m", "tests.sweep", name, "--results", tmp_path]
+    subprocess.run(command, cwd=ROOT, check=True)
+    row = json.loads((tmp_path / name / "result.json").read_text())
+    assert row["result"] == "matches" and row["from_transformers"] < 1e-3
