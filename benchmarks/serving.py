@@ -21,8 +21,8 @@ MARGIN = 16
 
 
 class Client:
-    def __init__(self, port, lines):
-        self.port, self.lines = port, lines
+    def __init__(self, port, lines, child):
+        self.port, self.lines, self.child = port, lines, child
 
     def _post(self, prompts, tokens, engine=None, **more):
         body = {"prompt": prompts, "max_tokens": tokens, "temperature": 0, "ignore_eos": True}
@@ -80,5 +80,5 @@ def server(model, flags, *, split):
             if not child.alive or time.monotonic() > deadline:
                 raise SystemExit(child.describe_exit() if not child.alive else "start-up timed out")
             time.sleep(0.3)
-        yield Client(port, lines)
+        yield Client(port, lines, child)
         supervisor.stop([child], 12)
