@@ -1,11 +1,10 @@
 """Real servers whose ranks are killed and frozen under eight concurrent streams."""
 
-import itertools
+import contextlib
 import json
 import os
 import random
 import signal
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,61 +12,22 @@ import openai
 import psutil
 import pytest
 
-from afdserve.launch.commands import AFD
+from benchmarks.idle import cpu_share
 from tests.e2e import parity
+from tests.integration.faults import (
+    PROMPTS,
+    TOKENS,
+    Streams,
+    attention_only,
+    settings,
+    shared_memory,
+    start_ffn,
+)
 from tests.integration.servers import SMALL, Servers
 from tests.toy import eventually
 
-PROMPTS = [prompt[:20] for prompt in parity.token_prompts()[:8]]
-TOKENS = 48
 TRANSPORTS = ["local", "network"]
-
-
-def settings(**afd):
-    afd = {"connector_extra_config": {"peer_timeout_s": 2}, **afd}
-    return ["--additional-config", json.dumps({"afd": afd})]
-
-
-class Streams:
-    """Repeats eight streams until it is left, then checks every one against an undisturbed run."""
-
-    def __init__(self, servers, model):
-        self._client = openai.OpenAI(base_url=f"{servers.url}/v1", api_key="none", max_retries=0)
-        self._model, self._done, self._pool = str(model), threading.Event(), ThreadPoolExecutor(8)
-        self.arrivals = []
-
-    def stream(self, prompt):
-        tokens = []
-        for chunk in self._client.completions.create(
-            model=self._model, prompt=prompt, max_tokens=TOKENS, temperature=0, stream=True,
-            extra_body={"ignore_eos": True, "return_token_ids": True},
-        ):  # fmt: skip
-            tokens += chunk.choices[0].token_ids
-            self.arrivals.append(time.monotonic())
-        return tokens
-
-    def _repeat(self, prompt, wanted):
-        for count in itertools.count(1):
-            assert self.stream(prompt) == wanted
-            if self._done.is_set():
-                return count
-
-    def __enter__(self):
-        undisturbed = list(self._pool.map(self.stream, PROMPTS))
-        assert all(len(tokens) == TOKENS for tokens in undisturbed)
-        self._runs = list(map(self._pool.submit, [self._repeat] * 8, PROMPTS, undisturbed))
-        self.flowing()
-        return self
-
-    def flowing(self):
-        """Wait until more tokens have arrived than could have been on their way."""
-        mark = len(self.arrivals) + 40
-        eventually(lambda: len(self.arrivals) > mark or any(run.done() for run in self._runs), 400)
-
-    def __exit__(self, kind, *exception):
-        self._done.set()
-        if kind is None:
-            print(f"{sum(run.result(400) for run in self._runs)} streams were whole and equal")
+SECRET = "correct-horse-battery"
 
 
 def ffn_pids(servers):
@@ -88,8 +48,9 @@ def kill_mid_request(pid):
     os.kill(pid, signal.SIGKILL)
 
 
-def test_afd_serve_replaces_dead_ranks_of_either_role(checkpoint):
+def test_afd_serve_replaces_dead_ranks_of_either_role(checkpoint, monkeypatch):
     model = checkpoint("qwen3_moe")
+    monkeypatch.setenv("AFD_TOKEN", SECRET)
     with Servers() as servers:
         launcher = servers.afd_serve(model, *SMALL)
         with Streams(servers, model) as streams:
@@ -104,22 +65,16 @@ def test_afd_serve_replaces_dead_ranks_of_either_role(checkpoint):
         assert len(streams.stream(PROMPTS[0])) == TOKENS
         assert ffn_pids(servers) == experts and servers.status().of("ffn")[0]["lanes"] == 1
 
-        family = launcher.descendants()
+        assert SECRET not in str([servers.lines, servers.status(), servers.get("/metrics")])
+        for process in (family := launcher.descendants()):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                assert SECRET not in str(process.cmdline())
+
+        mapped = {name for process in family for name, _ in shared_memory(process)}
+        assert len(family) >= 4 and any("afd-lane" in name for name in mapped)
         launcher.process.kill()
         eventually(lambda: not launcher.descendants())
-        assert len(family) >= 4
-
-
-def start_ffn(servers, model, rank, *flags):
-    where = ["--rank", rank, "--afd-port", servers.afd_port, "--device", servers.device]
-    return servers.start(f"ffn {rank}", [*AFD, "ffn", model, *where, *flags])
-
-
-def attention_only(servers, model, *flags):
-    ports = ["--afd-port", servers.afd_port, "--port", servers.port]
-    child = servers.start("attention", [*AFD, "serve", model, "--ffn", 0, *ports, *flags])
-    servers.wait(servers.healthy)
-    return child
+        assert not [name for name in mapped if "/dev/shm" in name and os.path.exists(name)]
 
 
 def test_a_shard_that_never_returns_fails_requests_by_name(checkpoint):
@@ -132,6 +87,44 @@ def test_a_shard_that_never_returns_fails_requests_by_name(checkpoint):
             (streams := Streams(servers, model)).stream(PROMPTS[0])
         assert streams.arrivals == [] and not servers.healthy()
         assert servers.logged("No FFN rank has served shard 0 (experts 0 to 127) for 1 s")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=lambda fault: fault.name)
+def test_sigterm_ends_a_server_whose_request_waits_for_a_lost_shard(checkpoint, fault):
+    model = checkpoint("qwen3_moe")
+    with ThreadPoolExecutor() as pool, Servers() as servers:
+        ffn = start_ffn(servers, model, 0, *SMALL)
+        attention = servers.vllm_serve(model, *settings(port=servers.afd_port), *SMALL)
+        servers.wait(servers.healthy)
+        streams = Streams(servers, model)
+        waiting = pool.submit(streams.stream, PROMPTS[0], 1000)
+        eventually(lambda: streams.arrivals)
+        ffn.process.send_signal(fault)
+        eventually(lambda: servers.logged("Lost FFN rank 0"))
+        assert servers.supervisor.stop([attention], 10) == ([], [])
+        with pytest.raises(openai.APIError, match="No FFN rank serves shard 0"):
+            waiting.result(10)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("connector", [*TRANSPORTS, "collective"])
+def test_a_deployment_idles_past_every_timeout_then_drains_on_sigterm(checkpoint, connector):
+    model = checkpoint("qwen3_moe")
+    flags = ["--connector", connector, "--shutdown-timeout", 120, *settings(recovery_timeout_s=10)]
+    with ThreadPoolExecutor() as pool, Servers() as servers:
+        launcher = servers.afd_serve(model, *flags, *SMALL)
+        streams = Streams(servers, model)
+        wanted = streams.stream(PROMPTS[0])
+        assert cpu_share(launcher, seconds=20) < 0.1, "nothing may spin"
+        assert servers.healthy() and not servers.logged("Lost FFN rank")
+
+        draining = pool.submit(streams.stream, PROMPTS[0], 500)
+        eventually(lambda: len(streams.arrivals) > TOKENS)
+        signalled = time.monotonic()
+        assert servers.supervisor.stop([launcher], 130) == ([], [])
+        assert len(draining.result()) == 500 and draining.result()[:TOKENS] == wanted
+        assert streams.arrivals[-1] > signalled and not servers.logged("did not stop in time")
 
 
 @pytest.mark.slow
@@ -150,7 +143,7 @@ def test_twenty_kills_at_random_moments_lose_no_request(checkpoint, connector):
                 ffn = start_ffn(servers, model, 0, *SMALL)
                 streams.flowing()
         print(f"{failovers(servers)} of 20 kills left a request unanswered")
-        assert failovers(servers) >= 5
+        assert failovers(servers) >= 10
 
 
 @pytest.mark.slow

@@ -15,8 +15,8 @@ import pytest
 from afdserve.config import parse_config
 from afdserve.launch.commands import AFD
 from afdserve.status import read_status
+from tests.integration.faults import Streams, settings
 from tests.integration.servers import SMALL, Servers
-from tests.integration.test_faults import Streams, settings
 
 pytestmark = pytest.mark.slow
 RECIPE = Path(__file__).parents[2] / "docs" / "connectors.md"

@@ -6,21 +6,13 @@ import signal
 
 import openai
 import psutil
-from prometheus_client.parser import text_string_to_metric_families
 
 from tests.e2e import parity
+from tests.integration.faults import samples
 from tests.integration.servers import Servers
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 EXPERT_BYTES = 24 * 32 * 3 * 1024 * 512 * 2
-
-
-def samples(text):
-    totals = {}
-    for family in text_string_to_metric_families(text):
-        for sample in family.samples:
-            totals[sample.name] = totals.get(sample.name, 0) + sample.value
-    return totals
 
 
 def test_granite_answers_like_transformers_and_ctrl_c_leaves_nothing():

@@ -10,9 +10,10 @@ import psutil
 import pytest
 
 from afdserve.errors import ExchangeError
-from afdserve.exchange import lane
+from afdserve.exchange import lane, network
 from afdserve.exchange.doorbell import Pacer
 from afdserve.exchange.local import LocalInbox
+from afdserve.exchange.relay_process import MAX_REJOINS
 from tests import toy
 from tests.toy import Deployment, assert_answers, eventually
 
@@ -211,3 +212,18 @@ def test_a_request_wakes_both_sides_without_waiting_for_a_poll(monkeypatch):
         d.callback(exchange.close)
         time.sleep(2 * Pacer.SPIN_S)
         pool.submit(assert_answers, exchange, 2).result(30)
+
+
+@pytest.mark.slow
+def test_a_link_that_keeps_breaking_does_not_use_up_descriptors(monkeypatch):
+    monkeypatch.setattr(network, "QUARANTINE_S", 0)
+    with Deployment(connector="network") as d:
+        d.ffn()
+        exchange, process, counts = d.attention(), psutil.Process(), []
+        (link,) = exchange.links
+        for seed in range(3 * MAX_REJOINS):
+            assert_answers(exchange, 3, seed)
+            counts.append(process.num_fds())
+            (broken := link.channel).shutdown()
+            eventually(lambda broken=broken: link.channel is not broken and link.attached, 120)
+    assert max(counts) - counts[0] < 2 * MAX_REJOINS
