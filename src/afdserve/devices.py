@@ -83,10 +83,10 @@ def cpu_tuning() -> dict[str, str]:
 
 
 def _beside_an_engine(ranks: int) -> dict[str, str]:
-    """A quarter of the cores is left to the engine and its API server, since one preempted thread
+    """An eighth of the cores is left to the engine and its API server, since one preempted thread
     holds up the whole team. The team stays awake between layers."""
     usable = len(os.sched_getaffinity(0))
-    cores = min(usable - max(usable // 4, 2), psutil.cpu_count(logical=False) or usable)
+    cores = min(usable - max(usable // 8, 2), psutil.cpu_count(logical=False) or usable)
     tuning = {"OMP_NUM_THREADS": str(max(cores // ranks, 1))}
     if "OMP_WAIT_POLICY" not in os.environ:
         tuning["GOMP_SPINCOUNT"] = "100000"

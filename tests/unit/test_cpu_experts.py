@@ -9,11 +9,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from afdserve.errors import ConfigError
+from afdserve.exchange.inbox import Request
+from afdserve.exchange.mailbox import Rows
 from afdserve.experts import cpu_matmul
 from afdserve.experts.cpu import CpuExperts
 from afdserve.experts.cpu_layer import CompiledLayer
 from afdserve.experts.cpu_matmul import Format
 from afdserve.experts.reference import ACTIVATIONS, ExpertWeights, reference_experts
+from afdserve.ffn.executor import EagerExecutor
 
 STAND_IN = f"-include {Path(__file__).with_name('stand_in_intrinsics.h')}"
 X86 = [pytest.mark.slow, pytest.mark.skipif(platform.machine() != "x86_64", reason="x86 flags")]
@@ -202,3 +205,16 @@ def test_without_a_compiler_torch_computes_the_same(monkeypatch, tmp_path):
 def test_an_unknown_activation_is_refused_by_name():
     with pytest.raises(ConfigError, match="swiglustep"):
         case(1, 16, 16, torch.float32, activation="swiglustep")
+
+
+@pytest.mark.parametrize("requests", [1, 2])
+def test_an_executor_answers_and_counts_alike_in_place_and_merged(requests):
+    layer, hidden, ids, weights = case(9, 64, 32, torch.float32)
+    executor = EagerExecutor([CpuExperts(layer)], range(2, 7), torch.device("cpu"))
+    lanes = [Rows(hidden, ids, weights, torch.zeros_like(hidden)) for _ in range(requests)]
+    batch = [Request(None, 0, 9, rows) for rows in lanes]
+    executor.start(batch)
+    assert executor.finished() == batch
+    for rows in lanes:
+        torch.testing.assert_close(rows.answer, reference_experts(layer, hidden, ids - 2, weights))
+    assert executor.expert_load() == {str(e): requests * (ids == e).sum() for e in range(2, 7)}

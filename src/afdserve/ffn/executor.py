@@ -8,6 +8,7 @@ import torch
 
 from afdserve.config import MAX_LANE_TOKENS
 from afdserve.exchange.inbox import Request
+from afdserve.experts.cpu import CpuExperts
 
 MAX_BATCH_TOKENS = MAX_LANE_TOKENS
 
@@ -56,12 +57,23 @@ class EagerExecutor(Executor):
         self._layers, self._experts, self._device = layers, experts, device
         self._finished: list[Request] = []
         self._load = np.zeros(len(experts) + 1, dtype=np.int64)
+        self._load_tensor = torch.from_numpy(self._load)
 
     def expert_load(self) -> dict[str, int]:
         return dict(zip(map(str, self._experts), self._load[:-1].tolist(), strict=True))
 
     def start(self, batch: list[Request]) -> None:
         # Decoding calls this for every layer with cold caches, so each torch operator counts.
+        first, layer = batch[0], self._layers[batch[0].layer]
+        if not (
+            len(batch) == 1
+            and isinstance(layer, CpuExperts)
+            and layer.in_place(first.rows, first.tokens, self._experts.start, self._load_tensor)
+        ):
+            self._gather_and_answer(batch, layer)
+        self._finished += batch
+
+    def _gather_and_answer(self, batch: list[Request], layer: ExpertLayer) -> None:
         hidden, chosen, weights = (_joined(batch, part, self._device) for part in range(3))
         count = len(self._experts)
         # A copy, so a peer that rewrites its lane cannot change ids once they are checked.
@@ -70,14 +82,12 @@ class EagerExecutor(Executor):
         load = np.bincount(ids.ravel(), minlength=count + 1)
         if load[count] < ids.size:
             self._load += load
-            layer = self._layers[batch[0].layer]
             answers = layer(hidden, torch.from_numpy(ids).to(self._device), weights)
         else:
             answers = torch.zeros_like(hidden)
         parts = answers.split([r.tokens for r in batch]) if batch[1:] else [answers]
         for request, answer in zip(batch, parts, strict=True):
             request.rows.answer[: request.tokens] = answer
-        self._finished += batch
 
     def finished(self) -> list[Request]:
         finished, self._finished = self._finished, []

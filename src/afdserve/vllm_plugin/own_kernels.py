@@ -13,7 +13,7 @@ from afdserve.vllm_plugin.shard import ShardExperts
 def fastest(layer: ShardExperts) -> Any:
     """A `FusedExperts` where ours are known to be right and faster, else an `ExpertLayer`."""
     if layer.home.type != "cuda":
-        return layer.forward
+        return layer.quant_method.experts if layer.home.type == "cpu" else layer.forward
     fused = _fused(layer)
     _say("afdserve's" if fused else "vLLM's")
     return fused or layer.forward

@@ -38,7 +38,7 @@ class PlainMethod(UnquantizedFusedMoEMethod):
         kernel: Any = CpuExperts
         if weights.up.device.type == "npu":
             from afdserve.experts.npu import NpuExperts as kernel
-        self._experts = kernel(weights)
+        self.experts = kernel(weights)
         # The kernel may hold a narrower copy, and these would keep the original alive.
         layer.w13_weight.data = layer.w2_weight.data = weights.up.new_empty(0)
 
@@ -52,4 +52,4 @@ class PlainMethod(UnquantizedFusedMoEMethod):
     ) -> torch.Tensor:
         if layer.use_ep:
             topk_ids = layer.expert_map[topk_ids]
-        return self._experts(x, topk_ids, topk_weights.float())
+        return self.experts(x, topk_ids, topk_weights.float())
