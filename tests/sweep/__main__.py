@@ -21,7 +21,6 @@ ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_HOST_IP": "127.0.0.1",
     "HF_HUB_OFFLINE": "1",
-    "TORCH_COMPILE_DISABLE": "1",  # vLLM's small helpers would take longer than the model.
     "OMP_NUM_THREADS": "1",  # A team of threads would not survive a fork.
 }
 

@@ -6,6 +6,7 @@ import importlib
 import json
 import time
 
+import torch
 from vllm import LLM, ModelRegistry, SamplingParams
 
 from afdserve.config import CPU, parse_config
@@ -35,6 +36,7 @@ SHARED_MODULES = (
 def import_what_all_cases_need():
     for name in SHARED_MODULES:
         importlib.import_module(name)
+    torch.compiler.set_stance("force_eager")  # Compiling helpers would outlast the model.
     gc.freeze()  # Or every fork's collections would copy the whole heap.
 
 
