@@ -63,7 +63,7 @@ static void multiply(Product *p) {
     const int64_t blocks = (p->n + BLOCK_N - 1) / BLOCK_N, all = p->groups * blocks;
     for (;;) {
         const int64_t left = all - __atomic_load_n(&p->claimed, __ATOMIC_RELAXED);
-        const int64_t run = MAX(left / (3 * omp_get_num_threads()), 1);
+        const int64_t run = MAX(left / (2 * omp_get_num_threads()), 1);
         int64_t at = __atomic_fetch_add(&p->claimed, run, __ATOMIC_RELAXED);
         if (at >= all) break;
         for (const int64_t end = MIN(at + run, all); at < end;) {
