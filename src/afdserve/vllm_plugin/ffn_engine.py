@@ -56,7 +56,8 @@ def ffn_config(arguments: list[str], shards: int) -> VllmConfig:
         vllm_config.model_config, vllm_config.parallel_config
     )
     kernels = vllm_config.kernel_config
-    if kernels.moe_backend == "auto" and vllm_config.model_config.quantization in (None, "fp8"):
+    is_open = kernels.moe_backend == "auto" and not current_platform.is_cpu()
+    if is_open and vllm_config.model_config.quantization in (None, "fp8"):
         kernels.moe_backend = "triton"  # It takes a map of the experts held; not every kernel does.
     return vllm_config
 
