@@ -4,6 +4,7 @@ Only the portable platform's worker uses this.
 """
 
 import importlib
+import os
 from typing import Any
 
 from vllm.model_executor.layers import utils, vocab_parallel_embedding
@@ -14,6 +15,10 @@ from afdserve.vllm_plugin.compat.cpu_platform import STANDALONE_RUNNER
 from afdserve.vllm_plugin.cpu import speculation
 from afdserve.vllm_plugin.cpu.linear import prepare_linear
 from afdserve.vllm_plugin.cpu.linear_attention import gated_delta_net
+
+if STANDALONE_RUNNER:
+    # Set to anything, this lets workers share a NUMA node. At 0 it does nothing else.
+    os.environ.setdefault("VLLM_CPU_SIM_MULTI_NUMA", "0")
 
 
 def install(runner: Any) -> None:

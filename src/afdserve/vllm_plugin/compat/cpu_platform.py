@@ -1,6 +1,5 @@
 """Where the portable platform's classes must differ between vLLM versions."""
 
-import os
 from typing import Any
 
 import torch
@@ -9,10 +8,6 @@ from vllm.platforms.cpu import CpuPlatform
 
 STANDALONE_RUNNER = hasattr(CpuPlatform, "uses_standalone_cpu_model_runner")
 """From 0.35, the only runner that needs no Triton. It has no speculative decoding."""
-
-if STANDALONE_RUNNER:
-    # Set to anything, this lets ranks share a NUMA node. At 0 it does nothing else.
-    os.environ.setdefault("VLLM_CPU_SIM_MULTI_NUMA", "0")
 
 
 class PlatformBase(CpuPlatform):
