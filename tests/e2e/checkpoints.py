@@ -154,7 +154,10 @@ def _write_tokenizer(folder):
     from tokenizers import Tokenizer, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
 
-    tokenizer = Tokenizer(models.WordLevel({f"t{i}": i for i in range(VOCABULARY)}, "t2"))
+    # Some model types are read as BPE whatever the file says. vLLM 0.35 then fails to start
+    # unless its probe, "x", gives a token.
+    words = {"x" if i == 2 else f"t{i}": i for i in range(VOCABULARY)}
+    tokenizer = Tokenizer(models.WordLevel(words, "x"))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     wrapped = PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token="t0", eos_token="t1")
     wrapped.chat_template = "{% for message in messages %}{{ message.content }} {% endfor %}"
