@@ -10,7 +10,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from benchmarks.serving import server
+from afdserve.bench.server import server
 
 SHORT_PROMPT, SHORT_TOKENS = 8, 4
 

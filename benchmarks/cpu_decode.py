@@ -7,7 +7,7 @@ import time
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from benchmarks.serving import server
+from afdserve.bench.server import server
 
 PROMPTS = [
     "The capital of France", "def fibonacci(n):", "Once upon a time", "1 + 1 = 2, 2 + 2",

@@ -18,7 +18,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import psutil
 import pynvml
 
-from benchmarks.serving import server
+from afdserve.bench.server import server
 
 GIB = 2**30
 BATCHES = (1, 8)

@@ -12,11 +12,11 @@ import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+from afdserve.bench.server import START_TIMEOUT_S, server
 from afdserve.config import parse_config
 from afdserve.launch.serve import MAX_RESTARTS
 from afdserve.ports import reserve_ports
 from afdserve.status import read_status
-from benchmarks.serving import START_TIMEOUT_S, server
 
 STREAMS, PROMPT = 8, 16
 WINDOW = 20

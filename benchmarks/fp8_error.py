@@ -5,7 +5,8 @@ import json
 import math
 import statistics
 
-from benchmarks.serving import HOST, server
+from afdserve.bench.server import server
+from afdserve.config import DEFAULT_HOST
 from tests.e2e import parity
 
 VARIANTS = {
@@ -20,7 +21,9 @@ def score(model, flags, dtype, fp8):
     settings = {"afd": {"connector": "network", "connector_extra_config": {"network_fp8": fp8}}}
     flags = [*flags, "--dtype", dtype, "--additional-config", json.dumps(settings)]
     with server(model, flags, split=True) as client:
-        traces = parity.collect(f"http://{HOST}:{client.port}", parity.text_prompts(), new_tokens=1)
+        traces = parity.collect(
+            f"http://{DEFAULT_HOST}:{client.port}", parity.text_prompts(), new_tokens=1
+        )
         assert any("FP8 payload" in line for line in client.lines) == fp8
     return [
         (logprobs[str(token)], max(logprobs, key=logprobs.get))

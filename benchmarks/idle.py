@@ -10,8 +10,7 @@ import time
 
 import psutil
 
-from afdserve.ports import free_ports
-from benchmarks.serving import server
+from afdserve.bench.server import server
 
 PROMPT = [[5, 6, 7]]
 
@@ -38,7 +37,7 @@ def main():
     parser.add_argument("--repeats", type=int, default=5)
     args, flags = parser.parse_known_args()
     rows = []
-    with server(args.model, ["--afd-port", free_ports(), *flags], split=True) as client:
+    with server(args.model, flags, split=True) as client:
         client.complete(PROMPT, 8)
         for _ in range(args.repeats):
             share = cpu_share(client.child, args.idle_seconds)

@@ -15,7 +15,7 @@ from afdserve.config import DEFAULT_HOST, MAX_FFN_RANKS, Endpoint
 from afdserve.errors import AfdError
 from afdserve.launch.commands import AFD, VLLM, plugin_environment
 from afdserve.launch.serve import answers_health
-from afdserve.launch.supervisor import Supervisor
+from afdserve.launch.supervisor import Child, Supervisor
 from afdserve.ports import reserve_ports
 
 START_TIMEOUT_S = 900
@@ -25,8 +25,8 @@ Prompt = list[int]
 
 
 class Client:
-    def __init__(self, port: int, lines: list[str]) -> None:
-        self.port, self.lines = port, lines
+    def __init__(self, port: int, lines: list[str], child: Child) -> None:
+        self.port, self.lines, self.child = port, lines, child
 
     def _post(
         self, prompts: list[Prompt], tokens: int, engine: int | None = None, **more: Any
@@ -97,5 +97,5 @@ def server(model: str, flags: Sequence[object], *, split: bool) -> Iterator[Clie
             if time.monotonic() > deadline:
                 raise AfdError(f"The server was not up in {START_TIMEOUT_S} s. See its log.")
             time.sleep(0.3)
-        yield Client(port, lines)
+        yield Client(port, lines, child)
         supervisor.stop([child], 12)
