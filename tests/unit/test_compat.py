@@ -1,11 +1,15 @@
 """What a user of another vLLM version is told."""
 
+import importlib
 import logging
-from types import SimpleNamespace
+import os
+import sys
+from types import ModuleType, SimpleNamespace
 
 import pytest
 
 from afdserve.errors import ConfigError
+from afdserve.launch.commands import plugin_environment
 from afdserve.vllm_plugin import compat
 
 
@@ -14,10 +18,10 @@ def test_an_untested_version_gets_one_warning(monkeypatch, installed, warnings):
     seen = []
     monkeypatch.setattr(compat, "version", lambda name: installed)
     monkeypatch.setattr(compat.log, "warning", lambda text, *values: seen.append(text % values))
-    compat.check_version.cache_clear()
+    monkeypatch.setattr(os, "environ", {})
     compat.check_version()
+    monkeypatch.setattr(os, "environ", plugin_environment(os.environ))  # As a rank inherits it.
     compat.check_version()
-    compat.check_version.cache_clear()
     assert len(seen) == warnings
     assert all(installed in text and "0.26.0 and 0.35.0" in text for text in seen)
 
@@ -26,6 +30,36 @@ def test_an_untested_version_gets_one_warning(monkeypatch, installed, warnings):
 def test_a_missing_hook_is_named(shim):
     with pytest.raises(ConfigError, match=r"has no logging\.no_such_hook, .* Install vllm=="):
         shim(logging, "no_such_hook", print)
+
+
+@pytest.fixture
+def empty_vllm(monkeypatch):
+    for name in [name for name in sys.modules if name.startswith("vllm.")]:
+        monkeypatch.delitem(sys.modules, name)
+    package = ModuleType("vllm")
+    package.__path__ = []
+    monkeypatch.setitem(sys.modules, "vllm", package)
+
+
+@pytest.mark.parametrize(
+    ("statement", "name"),
+    [
+        ("from vllm.gone import Layer", "vllm.gone"),
+        ("from vllm import Layer", "vllm.Layer"),
+        ("importlib.import_module('vllm.gone')", "vllm.gone"),
+    ],
+)
+def test_a_moved_module_is_named(empty_vllm, statement, name):
+    with pytest.raises(ConfigError, match=f"has no {name}, "), compat.importing_vllm():
+        exec(statement, {"__name__": "afdserve.vllm_plugin.seam", "importlib": importlib})
+
+
+@pytest.mark.parametrize(
+    ("importer", "statement"), [("vllm.ops", "import vllm._C"), ("afdserve.cli", "import gone")]
+)
+def test_other_failed_imports_are_not_blamed_on_the_version(empty_vllm, importer, statement):
+    with pytest.raises(ImportError), compat.importing_vllm():
+        exec(statement, {"__name__": importer})
 
 
 def test_wrapping_twice_wraps_once():

@@ -18,6 +18,7 @@ from afdserve.errors import AfdError, ConfigError, report
 from afdserve.health import serve_health
 from afdserve.launch.commands import plugin_environment
 from afdserve.status import merge
+from afdserve.vllm_plugin.compat import check_version, importing_vllm
 
 
 def run_ffn_rank(
@@ -33,6 +34,7 @@ def run_ffn_rank(
     if device is None:
         device = rank % found.count if found.count else CPU
     check_devices([device], found)
+    check_version()
     os.environ.update(plugin_environment())
     if device == CPU:
         if FORCE_CPU not in os.environ:
@@ -57,6 +59,7 @@ def run_ffn_rank(
         os._exit(status)
 
 
+@importing_vllm()
 def _serve(
     config: AfdConfig, rank: int, device: Device, http_port: int | None, arguments: list[str]
 ) -> None:

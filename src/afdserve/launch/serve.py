@@ -19,6 +19,7 @@ from afdserve.launch.supervisor import Child, StopRequest, Supervisor
 from afdserve.logs import log
 from afdserve.ports import check_free
 from afdserve.status import Status, ask_ranks, merge
+from afdserve.vllm_plugin.compat import check_version
 
 POLL_S = 0.2
 PROGRESS_S = 15.0
@@ -173,6 +174,7 @@ class Launcher:
 def serve(deployment: Deployment) -> int:
     """Returns the exit status."""
     preflight(deployment)
+    check_version()
     for note in deployment.config.notes:
         log.warning(note)
     with StopRequest.listening() as request, Supervisor() as supervisor:

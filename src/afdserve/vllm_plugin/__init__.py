@@ -12,12 +12,13 @@ SEEDED_SWITCH = "AFD_SEEDED_FORMAT"
 
 def register() -> None:
     """Install the hooks that look for `additional_config["afd"]`, and pass through without it."""
-    from afdserve.vllm_plugin.compat import engine_args, serve_command
+    from afdserve.vllm_plugin.compat import engine_args, importing_vllm, serve_command
 
-    engine_args.install()
-    serve_command.install()
-    if os.environ.get(SEEDED_SWITCH):
-        import afdserve.vllm_plugin.seeded  # noqa: F401
+    with importing_vllm():
+        engine_args.install()
+        serve_command.install()
+        if os.environ.get(SEEDED_SWITCH):
+            import afdserve.vllm_plugin.seeded  # noqa: F401
 
 
 def choose_platform() -> str | None:

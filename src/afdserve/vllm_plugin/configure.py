@@ -1,5 +1,6 @@
 """Turns an ordinary vLLM configuration into an attention rank's, refusing what cannot work."""
 
+import importlib
 import os
 import secrets
 from typing import Any
@@ -13,7 +14,7 @@ from afdserve.errors import ConfigError
 from afdserve.logs import log
 from afdserve.placement import shard_experts
 from afdserve.status import SERVER_ID
-from afdserve.vllm_plugin.compat import check_version, data_parallel, front_end, moved
+from afdserve.vllm_plugin.compat import data_parallel, front_end, is_tested, moved
 
 WORKER_MODULE = "afdserve.vllm_plugin.worker"
 MOE_OP = "vllm::afd_moe"
@@ -70,7 +71,6 @@ def settings_of(vllm_config: VllmConfig) -> AfdConfig:
 
 def adjust_arguments(args: Any, config: AfdConfig) -> None:
     """Before vLLM validates. Safe to repeat, as each API server process does."""
-    check_version()
     if config.role != "attention":
         raise ConfigError('The role "ffn" runs no engine. Start it with `vllm serve` or `afd ffn`.')
     refuse_unsupported(args)
@@ -131,6 +131,10 @@ def adjust_config(vllm_config: VllmConfig) -> None:
 
         ascend.check_config(vllm_config)
     if not parallel.worker_cls.startswith(WORKER_MODULE):
+        if not is_tested():  # What it lacks is then named here, not in a worker's traceback.
+            for module in (WORKER_MODULE, parallel.worker_cls.rpartition(".")[0]):
+                importlib.import_module(module)
+            moved.runner_additions()
         parallel.worker_cls = f"{WORKER_MODULE}.{parallel.worker_cls.replace('.', ':')}"
     if parallel.data_parallel_size > 1:
         data_parallel.report_dense(vllm_config.model_config)

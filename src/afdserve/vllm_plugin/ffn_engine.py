@@ -20,7 +20,7 @@ from afdserve.errors import ConfigError
 from afdserve.exchange.messages import Identity
 from afdserve.ffn.executor import MAX_BATCH_TOKENS, EagerExecutor, Executor
 from afdserve.logs import log
-from afdserve.vllm_plugin.compat import check_version, moved
+from afdserve.vllm_plugin.compat import moved
 from afdserve.vllm_plugin.configure import check_model, refuse_unsupported
 from afdserve.vllm_plugin.own_kernels import fastest
 from afdserve.vllm_plugin.shard import load_shard
@@ -37,7 +37,6 @@ MODEL_ARGUMENTS = (
 
 def ffn_config(arguments: list[str], shards: int) -> VllmConfig:
     """`arguments` are those of `vllm serve`, so both roles can be given the same."""
-    check_version()
     parsed = moved.serve_parser(FlexibleArgumentParser(prog="afd ffn")).parse_args(arguments)
     parsed.model = parsed.model_tag or parsed.model
     given = AsyncEngineArgs.from_cli_args(parsed)

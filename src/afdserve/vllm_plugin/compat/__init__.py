@@ -4,8 +4,12 @@ Each is idempotent, goes through `hook` so that a vLLM without its target is nam
 and leaves behaviour unchanged unless AFD or the portable CPU platform is in use.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable
+import os
+import re
+import traceback
+from collections.abc import Callable, Iterator
 from importlib.metadata import version
 from typing import Any
 
@@ -14,17 +18,19 @@ from afdserve.logs import log
 
 TESTED_VERSIONS = ("0.26.0", "0.35.0")
 """The first is the one to recommend: it has also run on a GPU, and vllm-ascend needs it."""
+WARNED = "AFD_VERSION_WARNED"
+"""Inherited by the processes of a server, so that only the first of them warns."""
 
 
-@functools.cache
+def is_tested() -> bool:
+    return version("vllm").split("+")[0] in TESTED_VERSIONS
+
+
 def check_version() -> None:
-    installed = version("vllm")
-    if installed.split("+")[0] not in TESTED_VERSIONS:
-        log.warning(
-            "afdserve is tested with vLLM %s, and this is %s.",
-            " and ".join(TESTED_VERSIONS),
-            installed,
-        )
+    if not is_tested() and WARNED not in os.environ:
+        os.environ[WARNED] = "1"
+        tested = " and ".join(TESTED_VERSIONS)
+        log.warning("afdserve is tested with vLLM %s, and this is %s.", tested, version("vllm"))
 
 
 def same_runner_environment() -> dict[str, str]:
@@ -37,6 +43,22 @@ def missing(what: str) -> ConfigError:
         f"vLLM {version('vllm')} has no {what}, which afdserve needs. "
         f"Install vllm=={TESTED_VERSIONS[0]}."
     )
+
+
+@contextlib.contextmanager
+def importing_vllm() -> Iterator[None]:
+    """Turns our own failed import from vLLM into `missing`. vLLM's own failures pass through."""
+    try:
+        yield
+    except ImportError as error:
+        callers = [
+            frame.f_globals["__name__"] for frame, _ in traceback.walk_tb(error.__traceback__)
+        ]
+        importer = [name for name in callers if not name.startswith("importlib")][-1]
+        if not importer.startswith("afdserve.") or (error.name or "").split(".")[0] != "vllm":
+            raise
+        names = re.findall(r"cannot import name '(\w+)'", str(error))
+        raise missing(".".join([str(error.name), *names])) from error
 
 
 def hook(owner: Any, name: str) -> Any:

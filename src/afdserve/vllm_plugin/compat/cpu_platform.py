@@ -3,8 +3,12 @@
 from typing import Any
 
 import torch
-from vllm.platforms import CpuArchEnum
-from vllm.platforms.cpu import CpuPlatform
+
+from afdserve.vllm_plugin.compat import importing_vllm
+
+with importing_vllm():  # vLLM loads its platform before any other code of ours.
+    from vllm.platforms import CpuArchEnum
+    from vllm.platforms.cpu import CpuPlatform
 
 STANDALONE_RUNNER = hasattr(CpuPlatform, "uses_standalone_cpu_model_runner")
 """From 0.35, the only runner that needs no Triton. It has no speculative decoding."""

@@ -10,9 +10,10 @@ from typing import Any
 
 from afdserve.config import from_additional_config
 from afdserve.vllm_plugin import SEEDED_FORMAT, SEEDED_SWITCH
-from afdserve.vllm_plugin.compat import wrap
+from afdserve.vllm_plugin.compat import check_version, importing_vllm, wrap
 
 
+@importing_vllm()
 def _create_engine_config(
     original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any
 ) -> Any:
@@ -22,6 +23,7 @@ def _create_engine_config(
     config = from_additional_config(self.additional_config)
     if config is None:
         return original(self, *args, **kwargs)
+    check_version()
     from afdserve.vllm_plugin import configure
 
     configure.adjust_arguments(self, config)
