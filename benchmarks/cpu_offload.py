@@ -64,7 +64,10 @@ class GpuMemory(threading.Thread):
 
 
 def step_ms(client, batch, steps):
-    """The mean decode step while every request of the batch is running; NaN if they never were."""
+    """The mean decode step while every request of the batch is running; NaN if they never were.
+
+    `Client.step_seconds` would spend longer on its margins than on these slow steps.
+    """
     draw = random.Random(batch)
     prompts = [[draw.randrange(1000, 30000) for _ in range(PROMPT_TOKENS)] for _ in range(batch)]
     with ThreadPoolExecutor(batch) as pool:

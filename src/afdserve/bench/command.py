@@ -14,7 +14,7 @@ from typing import Any
 
 from afdserve.arguments import list_of, one_of, whole
 from afdserve.bench.child import run_child
-from afdserve.bench.profile import Hardware, Profile
+from afdserve.bench.profile import DTYPE_NAMES, Hardware, Profile
 from afdserve.config import MAX_LANE_TOKENS
 from afdserve.devices import find_accelerators
 from afdserve.errors import ConfigError
@@ -32,7 +32,6 @@ CPU_MODEL = GPU_MODEL | {
     "num_hidden_layers": 4, "hidden_size": 512, "vocab_size": 4096, "num_attention_heads": 8,
     "head_dim": 64, "num_experts": 32, "num_experts_per_tok": 4, "moe_intermediate_size": 256,
 }  # fmt: skip
-DTYPES = ("bf16", "fp16", "fp8")
 ROUTINGS = ("uniform", "skewed")
 
 
@@ -68,7 +67,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     tokens, steps = list_of(whole(1, MAX_LANE_TOKENS)), {"type": whole(1, 10_000), "metavar": "N"}
     add = kind("experts", "one layer's expert kernels, against vLLM's")
     add("--tokens", "in a batch", type=tokens, default="1,8,32,128,512,1024,4096")
-    add("--dtype", "of bf16, fp16 and fp8 (default bf16,fp8)", type=list_of(one_of(*DTYPES)))
+    add("--dtype", "of bf16, fp16 and fp8 (default bf16,fp8)", type=list_of(one_of(*DTYPE_NAMES)))
     add(
         "--routing",
         "how experts are drawn",
@@ -87,7 +86,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--senders", "attention ranks", type=whole(1, MAX_BATCH_REQUESTS), default=8, metavar="N")
     add("--tokens", "in a request", type=tokens, default="64")
     add("--lanes", "for each sender; 2 is DBO", type=list_of(whole(1, 2)), default="1,2")
-    add("--dtype", "bf16, fp16 or fp8", type=one_of(*DTYPES), default="bf16", metavar="NAME")
+    add("--dtype", "bf16, fp16 or fp8", type=one_of(*DTYPE_NAMES), default="bf16", metavar="NAME")
     add("--steps", "by each sender", default=40, **steps)
     add(
         "--attention-us",

@@ -11,11 +11,11 @@ import torch
 from afdserve.bench import workload
 from afdserve.bench.profile import Hardware, Row
 from afdserve.bench.timing import median_seconds
-from afdserve.bench.workload import Scales, Tokens
+from afdserve.bench.workload import Tokens
 from afdserve.config import MAX_LANE_TOKENS
 from afdserve.errors import AfdError, ConfigError
 from afdserve.experts import FP8_BLOCK
-from afdserve.experts.reference import ExpertWeights, reference_experts
+from afdserve.experts.reference import ExpertWeights, Scales, reference_experts
 from afdserve.plan.shape import Shape
 
 LAYERS, CALLS = 4, 8
@@ -72,7 +72,7 @@ class Contest:
         held = range(shape.experts)
         return Batch(held, shape.hidden, shape.top_k, dtype, MAX_LANE_TOKENS, self.device)
 
-    def ours(self, layer: int, tokens: Tokens, **options: Any) -> Call:
+    def ours(self, layer: int, tokens: Tokens) -> Call:
         if self.device.type != "cuda":
             return functools.partial(self.kernels[layer], *tokens)
         answer = torch.full_like(tokens[0], torch.nan)
@@ -80,7 +80,7 @@ class Contest:
 
         def call() -> torch.Tensor:
             self.batch.table = table
-            self.kernels[layer].serve(self.batch, len(tokens[0]), **options)
+            self.kernels[layer].serve(self.batch, len(tokens[0]))
             return answer
 
         return call

@@ -10,6 +10,8 @@ from afdserve.errors import ConfigError
 from afdserve.plan.shape import Shape
 
 PROFILE_VERSION = 1
+DTYPE_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp8": "float8_e4m3fn"}
+"""What flags and rows call each of torch's dtypes."""
 Row = dict[str, str | int | float | None]
 
 

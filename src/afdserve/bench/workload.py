@@ -2,13 +2,12 @@
 
 import torch
 
-from afdserve.bench.profile import Hardware
+from afdserve.bench.profile import DTYPE_NAMES, Hardware
 from afdserve.experts import FP8_BLOCK
-from afdserve.experts.reference import ExpertWeights
+from afdserve.experts.reference import ExpertWeights, Scales
 from afdserve.plan.shape import Shape
 
-DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp8": torch.float8_e4m3fn}
-Scales = tuple[torch.Tensor, torch.Tensor]
+DTYPES = {name: getattr(torch, full) for name, full in DTYPE_NAMES.items()}
 Tokens = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
 """hidden, ids and weights."""
 

@@ -8,7 +8,6 @@ FFN rank never touches an attention rank's memory, however late it is.
 import time
 
 import numpy as np
-import torch
 
 from afdserve.errors import ProtocolError
 from afdserve.exchange.channel import Channel
@@ -17,9 +16,9 @@ from afdserve.exchange.inbox import Attachment, Inbox, Request, Station
 from afdserve.exchange.mailbox import Mailbox
 from afdserve.exchange.messages import Answered, Attached, AttachNetwork, Post
 from afdserve.exchange.nixl_agent import Agent, memory_for
+from afdserve.exchange.route import CPU
 
 QUARANTINE_S = 60.0
-CPU = torch.device("cpu")
 
 
 class NetworkInbox(Inbox):

@@ -17,12 +17,10 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from afdserve.early_launch import after_previous, is_hopper
 from afdserve.experts import FP8_BLOCK
 from afdserve.experts.batch import COUNT_STRIDE, FIELDS, ROW_AT, WRITTEN, Batch
-from afdserve.experts.reference import ExpertWeights
+from afdserve.experts.reference import ExpertWeights, Scales
 from afdserve.experts.tiles import Tile, choose_tiles
 
 FP8 = torch.float8_e4m3fn
-Scales = tuple[torch.Tensor, torch.Tensor]
-"""Of FP8 `up` and `down`: float32, with a value for each square."""
 FP8_MAX = tl.constexpr(448.0)
 GROUP = tl.constexpr(FP8_BLOCK)
 
@@ -196,12 +194,12 @@ class FusedExperts:
             and all(size % unit == 0 for size in layer.down.shape[1:])
         )
 
-    def serve(self, batch: Batch, tokens: int, tiles: tuple[Tile, Tile] | None = None) -> None:
+    def serve(self, batch: Batch, tokens: int) -> None:
         """Answer the requests in `batch.table`, which hold at most `tokens` tokens."""
         layer, top_k = self._layer, batch.top_k
         count, size, width = layer.down.shape
         fp8 = layer.up.dtype == FP8
-        up, down = tiles or choose_tiles(tokens * top_k / self._total, fp8=fp8)
+        up, down = choose_tiles(tokens * top_k / self._total, fp8=fp8)
         active = batch.scratch("active", batch.dtype, top_k, width)
         parts = batch.scratch("parts", batch.dtype, top_k, size)
 

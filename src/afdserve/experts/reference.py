@@ -9,6 +9,8 @@ import torch.nn.functional as F
 from afdserve.errors import ConfigError
 
 Activation = Callable[[torch.Tensor], torch.Tensor]
+Scales = tuple[torch.Tensor, torch.Tensor]
+"""Of FP8 `up` and `down`: float32, with a value for each square."""
 
 
 def _gated(function: Activation) -> Activation:

@@ -7,9 +7,8 @@ from vllm.model_executor.layers.fused_moe import override_config
 from vllm.model_executor.layers.fused_moe.config import fp8_w8a8_moe_quant_config
 from vllm.model_executor.layers.fused_moe.fused_moe import fused_experts
 
-from afdserve.bench.workload import Scales
 from afdserve.experts import FP8_BLOCK
-from afdserve.experts.reference import ExpertWeights
+from afdserve.experts.reference import ExpertWeights, Scales
 
 SHARED_MEMORY = 227 << 10
 
