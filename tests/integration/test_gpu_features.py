@@ -1,4 +1,4 @@
-"""FP8 checkpoints and vLLM's own features: a split server against a plain one with the same flags.
+"""Quantised experts and vLLM's own features: a split server against a plain one with like flags.
 
 The cases share nothing, so each can run in a process of its own: `-k fp8_block`, `-k nixl`.
 test_variants.py shows that the tolerance catches a wrong expert, scale or KV cache.
@@ -21,7 +21,7 @@ DEVICE = 0
 STEP_TOKENS = 256
 FLAGS = [
     "--max-model-len", 1024, "--max-num-seqs", 16, "--max-num-batched-tokens", STEP_TOKENS,
-    "--kv-cache-memory-bytes", "64M", "--gpu-memory-utilization", 0.02, "--moe-backend", "triton",
+    "--kv-cache-memory-bytes", "64M", "--gpu-memory-utilization", 0.02,
     "--compilation-config", json.dumps({"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}),
 ]  # fmt: skip
 DRAFT_TOKENS = 2
@@ -29,7 +29,19 @@ SPECULATION = {
     "ngram": {"prompt_lookup_min": 1, "prompt_lookup_max": 3},
     "mtp": {},
 }
-QUANTISED = ["fp8_block", "fp8_static", "fp8_dynamic"]
+TRITON, MARLIN = ["--moe-backend", "triton"], ["--moe-backend", "marlin"]
+# case: (its maker in variants.py with that one's arguments, flags for both, flags for plain vLLM)
+QUANTISED = {
+    "fp8_block": (["fp8", "block"], [], TRITON),
+    "fp8_static": (["fp8", "static"], [], TRITON),
+    "fp8_dynamic": (["fp8", "dynamic"], [], TRITON),
+    "compressed_fp8": (["fp8_by_channel"], [], []),
+    "compressed_int4": (["int4", "compressed"], [], []),
+    "awq": (["int4", "awq"], [], []),
+    "wna16": (["int4", "awq"], ["--quantization", "moe_wna16"], []),
+    "gptq": (["int4", "gptq"], [], []),
+    "mxfp4": (["mxfp4"], [], MARLIN),
+}
 NEW_TOKENS = 8
 """Few, because FP8's rounding soon tips a near-tie, after which nothing is compared."""
 LONG_PROMPTS = [prompt for prompt in parity.token_prompts() if len(prompt) > 64]
@@ -90,14 +102,15 @@ def pair(request, tmp_path_factory):
 
     case, folder = request.param, tmp_path_factory.mktemp("model")
     if case in QUANTISED:
-        model, flags = variants.fp8(folder, case.removeprefix("fp8_")), FLAGS
+        (make, *arguments), flags, kernel = QUANTISED[case]
+        model = getattr(variants, make)(folder, *arguments)
     else:
         settings = {"method": case, "num_speculative_tokens": DRAFT_TOKENS, **SPECULATION[case]}
         model = variants.with_draft_layer(folder)
-        flags = [*FLAGS, "--speculative-config", json.dumps(settings)]
+        flags, kernel = ["--speculative-config", json.dumps(settings)], TRITON
     with Servers(DEVICE) as plain, Servers(DEVICE) as split:
-        plain.vllm_serve(model, *flags)
-        start_split(split, model, *flags, ffn=2 if case in QUANTISED else 1)
+        plain.vllm_serve(model, *FLAGS, *flags, *kernel)
+        start_split(split, model, *FLAGS, *flags, ffn=2 if case in QUANTISED else 1)
         split.wait(split.healthy)
         plain.wait(plain.healthy)
         yield Pair(case, plain, split)
@@ -174,7 +187,7 @@ def test_prefill_and_decode_on_two_servers_that_share_an_ffn_rank(connector, tmp
     monkeypatch.setenv("UCX_NET_DEVICES", "lo")
     monkeypatch.setenv("VLLM_NIXL_SIDE_CHANNEL_HOST", "127.0.0.1")
     with Servers(DEVICE) as plain, Servers(DEVICE) as prefill, Servers(DEVICE) as decode:
-        plain.vllm_serve(model, *FLAGS)
+        plain.vllm_serve(model, *FLAGS, *TRITON)
         monkeypatch.setenv("VLLM_NIXL_SIDE_CHANNEL_PORT", str(prefill.spare_port))
         start_split(prefill, model, *flags)
         monkeypatch.setenv("VLLM_NIXL_SIDE_CHANNEL_PORT", str(decode.spare_port))

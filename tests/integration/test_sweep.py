@@ -46,8 +46,7 @@ def test_a_refusal_is_told_from_a_crash(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.older_vllm("later ones load gpt-oss in another way")
-def test_a_model_that_copies_all_experts_at_once_matches_on_two_shards(tmp_path):
+def test_a_model_that_loads_its_experts_in_its_own_way_matches_on_two_shards(tmp_path):
     name = "GptOssForCausalLM"
     command = [sys.executable, "-m", "tests.sweep", name, "--results", tmp_path]
     subprocess.run(command, cwd=ROOT, check=True)

@@ -1,4 +1,4 @@
-"""Seeded checkpoints that transformers cannot write: with FP8 weights, or with an MTP layer."""
+"""Seeded checkpoints that transformers cannot write: quantised, or with an MTP layer."""
 
 import contextlib
 import json
@@ -7,8 +7,9 @@ import zlib
 
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoConfig
 
-from tests.e2e.checkpoints import model_config, write_checkpoint
+from tests.e2e.checkpoints import COMMON, SMALL, model_config, write_checkpoint
 
 BLOCK = 128
 FP8_MAX = torch.finfo(torch.float8_e4m3fn).max
@@ -19,6 +20,7 @@ FP8_SCHEMES = {
 }
 """`static` and `dynamic` have one scale for each weight tensor."""
 LARGEST_INPUT = 32.0
+AWQ_ORDER = (0, 2, 4, 6, 1, 3, 5, 7)
 
 
 @contextlib.contextmanager
@@ -72,6 +74,104 @@ def fp8(folder, scheme):
             "ignored_layers": ["lm_head", *routers],
             **FP8_SCHEMES[scheme],
         }
+    return folder
+
+
+def _expert_matrices(tensors):
+    """Takes each out, and gives it with the stem of its name."""
+    for name in [name for name in tensors if re.search(r"experts\.\d+\.\w+\.weight$", name)]:
+        yield name.removesuffix("weight"), tensors.pop(name).float()
+
+
+def _packed(nibbles, order=range(8)):
+    """Each eight along the last dimension in one word."""
+    words = nibbles.long().unflatten(-1, (-1, 8))[..., list(order)] << 4 * torch.arange(8)
+    return words.sum(-1).to(torch.int32).contiguous()
+
+
+def _compressed_tensors(form, weights, inputs=None):
+    group = {"targets": ["Linear"], "weights": weights, "input_activations": inputs}
+    return {
+        "quant_method": "compressed-tensors",
+        "format": form,
+        "config_groups": {"experts": group},
+        "ignore": ["lm_head", "re:.*self_attn.*", "re:.*mlp.gate$"],
+    }
+
+
+def int4(folder, layout):
+    """`attentive`, with 4-bit experts stored as `awq`, `gptq` or `compressed` (-tensors) does."""
+    with edited(attentive(folder)) as (tensors, config):
+        for stem, weight in _expert_matrices(tensors):
+            groups = weight.unflatten(1, (-1, BLOCK))
+            scale = (groups.abs().amax(2) / 7).bfloat16()
+            zero = torch.full(scale.shape, 8)
+            if layout == "awq":
+                draw = torch.Generator().manual_seed(zlib.crc32(stem.encode()))
+                zero = torch.randint(5, 11, scale.shape, generator=draw)
+            levels = (groups / scale[..., None] + zero[..., None]).round().clamp(0, 15).flatten(1)
+            parts = {
+                "awq": {
+                    "qweight": _packed(levels.T, AWQ_ORDER),
+                    "qzeros": _packed(zero.T, AWQ_ORDER),
+                    "scales": scale.T,
+                },
+                "gptq": {
+                    "qweight": _packed(levels).T,
+                    "qzeros": _packed(zero.T - 1),
+                    "scales": scale.T,
+                    "g_idx": torch.arange(weight.shape[1], dtype=torch.int32) // BLOCK,
+                },
+                "compressed": {
+                    "weight_packed": _packed(levels),
+                    "weight_scale": scale,
+                    "weight_shape": torch.tensor(weight.shape),
+                },
+            }[layout]
+            tensors |= {stem + name: part.contiguous() for name, part in parts.items()}
+        common = {"quant_method": layout, "bits": 4, "group_size": BLOCK}
+        config["quantization_config"] = {
+            "awq": {**common, "zero_point": True, "modules_to_not_convert": ["attn", "gate"]},
+            "gptq": {**common, "sym": True, "desc_act": False},
+            "compressed": _compressed_tensors(
+                "pack-quantized",
+                {"num_bits": 4, "type": "int", "strategy": "group", "group_size": BLOCK},
+            ),
+        }[layout]
+    return folder
+
+
+def fp8_by_channel(folder):
+    """`attentive`, with compressed-tensors' FP8 experts: a scale a row, and a scale a token."""
+    with edited(attentive(folder)) as (tensors, config):
+        for stem, weight in _expert_matrices(tensors):
+            scale = weight.abs().amax(1, keepdim=True) / FP8_MAX
+            tensors[stem + "weight"] = (weight / scale).to(torch.float8_e4m3fn)
+            tensors[stem + "weight_scale"] = scale
+        bits = {"num_bits": 8, "type": "float"}
+        config["quantization_config"] = _compressed_tensors(
+            "float-quantized",
+            {**bits, "strategy": "channel"},
+            {**bits, "strategy": "token", "dynamic": True},
+        )
+    return folder
+
+
+def mxfp4(folder):
+    """A gpt-oss, with its biases and its activation. As in the real one, kernels pad its widths."""
+    sizes = {"hidden_size": 320, "intermediate_size": 192, "head_dim": 64, "sliding_window": 32}
+    config = AutoConfig.for_model("gpt_oss", **COMMON | SMALL | sizes, num_local_experts=8)
+    levels = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    with edited(write_checkpoint(config, folder)) as (tensors, config):
+        tensors["lm_head.weight"] *= 0.35
+        for name in [name for name in tensors if re.search(r"experts\.\w+_proj$", name)]:
+            groups = tensors.pop(name).float().mT.unflatten(2, (-1, 32))
+            exponent = (groups.abs().amax(3) / levels[-1]).log2().ceil()
+            size = groups.abs() / 2 ** exponent[..., None]
+            codes = (size[..., None] - levels).abs().argmin(-1) + 8 * (groups < 0)
+            tensors[name + "_blocks"] = _packed(codes).view(torch.uint8)
+            tensors[name + "_scales"] = (exponent + 127).to(torch.uint8).contiguous()
+        config["quantization_config"] = {"quant_method": "mxfp4"}
     return folder
 
 

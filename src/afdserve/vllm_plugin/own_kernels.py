@@ -28,7 +28,8 @@ def _fused(layer: ShardExperts) -> Any:
     from afdserve.experts.fused import FP8, GROUP, FusedExperts
 
     kernel: Any = getattr(getattr(layer.quant_method, "moe_kernel", None), "fused_experts", None)
-    if type(kernel).__name__ != "TritonExperts":  # vLLM's other kernels rearrange the weights.
+    # vLLM's other kernels rearrange the weights.
+    if type(kernel).__name__ != "TritonExperts" or layer.padded:
         return None
     shaping = layer.swiglu_limit, layer.swiglu_alpha, layer.swiglu_beta
     if layer.activation.value != "silu" or layer.moe_config.has_bias or shaping != (None,) * 3:

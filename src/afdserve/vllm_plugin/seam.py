@@ -9,21 +9,32 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from vllm.config import ModelConfig
 from vllm.model_executor.custom_op import op_registry_oot
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.fused_moe.runner.shared_experts import SharedExpertsOrder
+from vllm.model_executor.model_loader.utils import get_model_architecture
 
 from afdserve.exchange.client import Exchange
 from afdserve.vllm_plugin.micro_batches import Turns
-from afdserve.vllm_plugin.survey import refuse_online_quantization
+from afdserve.vllm_plugin.survey import refuse_online_quantization, with_own_loader
 
 
-def replace_routed_experts(replacement: type[RoutedExperts]) -> None:
-    """From now on, vLLM builds `replacement` wherever a model asks for `RoutedExperts`."""
-    if op_registry_oot.get(RoutedExperts.__name__) is not replacement:
-        op_registry_oot.pop(RoutedExperts.__name__, None)
-        RoutedExperts.register_oot(replacement)
+def _only_loads_differently(kind: type) -> bool:
+    methods = [name for name, value in vars(kind).items() if hasattr(value, "__get__")]
+    helpers = [name for name in methods if name[0] == "_" and not hasattr(RoutedExperts, name)]
+    return set(methods) - set(helpers) == {"weight_loader"}
+
+
+def replace_routed_experts(replacement: type[RoutedExperts], model_config: ModelConfig) -> None:
+    """From now on, vLLM builds `replacement` wherever the model asks for `RoutedExperts`, or for
+    a subclass that computes as it does."""
+    get_model_architecture(model_config)  # The model's module defines its subclasses.
+    for kind in [RoutedExperts, *filter(_only_loads_differently, RoutedExperts.__subclasses__())]:
+        op_registry_oot.pop(kind.__name__, None)
+        # Under the same name, by which compressed-tensors decides what is quantised.
+        kind.register_oot(type(kind.__name__, (replacement, kind), {}))
 
 
 @dataclass
@@ -102,6 +113,8 @@ class RemoteExperts(RoutedExperts):
         with torch.device("meta"):
             super().__init__(*args, **kwargs)
         refuse_online_quantization(self)
+        for parameter in with_own_loader(self):
+            parameter.weight_loader = self.weight_loader
         self.moe_config.hidden_dim = self.moe_config.hidden_dim_unpadded
         del self.quant_method
         self.quant_method = RemoteMethod(self.moe_config)

@@ -4,11 +4,13 @@ The model is built on the meta device, where loading a weight reads and stores n
 expert layers are real, and they are sized for this shard.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
 import torch
+import torch.nn.functional as F
 from vllm.config import ModelConfig, VllmConfig
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.model_loader import get_model_loader
@@ -18,6 +20,7 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 from afdserve.errors import ConfigError
 from afdserve.exchange.messages import Identity
 from afdserve.placement import shard_experts
+from afdserve.vllm_plugin.compat import hook
 from afdserve.vllm_plugin.plain_experts import PlainMethod
 from afdserve.vllm_plugin.seam import replace_routed_experts
 from afdserve.vllm_plugin.survey import (
@@ -26,6 +29,7 @@ from afdserve.vllm_plugin.survey import (
     identify,
     refuse_online_quantization,
     served_draft,
+    with_own_loader,
 )
 
 UNLOADED = torch.tensor(list(b"\xff\xa5afd?\xff\xff"), dtype=torch.uint8)
@@ -48,11 +52,12 @@ class ShardExperts(RoutedExperts):
         with self.home:
             super().__init__(layer_name, params_dtype, moe_config, *args, **kwargs)
         refuse_online_quantization(self)
-        padded = (self.hidden_size, self.intermediate_size_per_partition) != sizes
-        if padded or self.quant_method.is_monolithic:
+        self.width = sizes[0]
+        self.padded = (self.hidden_size, self.intermediate_size_per_partition) != sizes
+        if self.quant_method.is_monolithic:
             raise ConfigError(
-                f"{type(self.quant_method).__name__} pads or routes inside its kernel, which an "
-                "FFN rank cannot use. Choose another with --moe-backend."
+                f"{type(self.quant_method).__name__} routes inside its kernel, which an FFN rank "
+                "cannot use. Choose another with --moe-backend, such as triton or marlin."
             )
         # Static input scales are merged into their maximum, so a shard needs those of all experts.
         # The methods with `use_global_sf` see to that themselves, or do not merge.
@@ -65,6 +70,33 @@ class ShardExperts(RoutedExperts):
             scale.data = scale.new_ones(moe_config.num_experts, *scale.shape[1:])
         for parameter in self.parameters(recurse=False):
             parameter.copy_ = functools.partial(self._copy_held, parameter.data)
+        for parameter in with_own_loader(self):
+            parameter.weight_loader = functools.partial(self._load_held, parameter.weight_loader)
+
+    @contextlib.contextmanager
+    def _loading_as(self, ids: range) -> Iterator[None]:
+        before, self._loading = self._loading, ids
+        try:
+            yield
+        finally:
+            self._loading = before
+
+    def _load_held(
+        self,
+        loader: Callable[..., bool | None],
+        param: torch.nn.Parameter,
+        loaded_weight: torch.Tensor,
+        weight_name: str,
+        shard_id: str,
+        expert_id: int,
+        return_success: bool = False,
+    ) -> bool | None:
+        """A method's own loader may take an expert's id for its place in the parameter."""
+        if expert_id not in self.held:
+            return False
+        with self._loading_as(range(len(self.held))):
+            place = expert_id - self.held.start
+            return loader(param, loaded_weight, weight_name, shard_id, place, return_success)
 
     def _copy_held(self, target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
         """Some models bypass `weight_loader`, and copy all experts straight into a parameter."""
@@ -101,14 +133,14 @@ class ShardExperts(RoutedExperts):
         return_success: bool = False,
     ) -> bool | None:
         for_all = any(param is scale for scale in self._input_scales)
-        self._loading = range(self.global_num_experts) if for_all else self.held
         stacked = loaded_weight.dim() == 3 or expert_id is None
         if stacked and len(loaded_weight) == self.global_num_experts:
             loaded_weight = loaded_weight[self.held.start : self.held.stop]
             expert_id = self.held.start
-        loaded: bool | None = super().weight_loader(
-            param, loaded_weight, weight_name, shard_id, expert_id, return_success
-        )
+        with self._loading_as(range(self.global_num_experts) if for_all else self._loading):
+            loaded: bool | None = super().weight_loader(
+                param, loaded_weight, weight_name, shard_id, expert_id, return_success
+            )
         return loaded
 
     weight_loader.supports_moe_loading = True  # type: ignore[attr-defined]
@@ -122,13 +154,23 @@ class ShardExperts(RoutedExperts):
         return ends
 
     def mark_unloaded(self) -> None:
-        for _, end in self._ends():
-            end.copy_(UNLOADED.expand_as(end))
+        if not self.padded:  # A mark in the padding would stay there.
+            for _, end in self._ends():
+                end.copy_(UNLOADED.expand_as(end))
+
+    def _unloaded(self) -> list[tuple[str, torch.Tensor]]:
+        """For each parameter's name, which experts lack it. Padded weights start as zeros."""
+        if not self.padded:
+            return [(name, (end.cpu() == UNLOADED).all(dim=1)) for name, end in self._ends()]
+        return [
+            (name, torch.tensor([not expert.view(torch.uint8).any() for expert in parameter.data]))
+            for name, parameter in self.named_parameters(recurse=False)
+            if name.endswith("_weight")
+        ]
 
     def check_loaded(self) -> None:
-        for name, end in self._ends():
-            absent = (end.cpu() == UNLOADED).all(dim=1).nonzero()
-            if len(absent):
+        for name, unloaded in self._unloaded():
+            if len(absent := unloaded.nonzero()):
                 raise ConfigError(
                     f"The checkpoint lacks {name} of expert {self.held[int(absent[0])]} in "
                     f"{self.layer_name}. Check that it is complete and matches its config.json."
@@ -142,11 +184,13 @@ class ShardExperts(RoutedExperts):
         self.global_num_experts = count + 1
         self._expert_map = torch.tensor([*range(count), -1], dtype=torch.int32, device=self.home)
         self.quant_method.process_weights_after_loading(self)
+        if self.home.type == "cuda":
+            hook(self, "_ensure_moe_quant_config_init")()  # vLLM's runner would, at its first step.
 
     def check_kernel(self) -> None:
         """vLLM does not say which kernels honour the map of experts, so try it."""
         with self.home:
-            hidden = torch.ones(PROBE_TOKENS, self.hidden_size, dtype=self.params_dtype)
+            hidden = torch.ones(PROBE_TOKENS, self.width, dtype=self.params_dtype)
             ids = torch.arange(PROBE_TOKENS * self.top_k, dtype=torch.int32) % len(self.held)
             ids, weights = ids.view(PROBE_TOKENS, -1), torch.ones(PROBE_TOKENS, self.top_k).float()
         self(hidden, ids, weights)  # This leaves results behind in the kernel's workspace.
@@ -160,8 +204,10 @@ class ShardExperts(RoutedExperts):
     def forward(
         self, hidden: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor
     ) -> torch.Tensor:
+        if self.hidden_size != self.width:
+            hidden = F.pad(hidden, (0, self.hidden_size - self.width))
         out: torch.Tensor = self.forward_modular(hidden, weights, ids)
-        return out
+        return out[:, : self.width].contiguous()
 
 
 def _load(
@@ -193,7 +239,7 @@ def load_shard(
 ) -> list[ShardExperts]:
     """`on_identity` is called before any weight is read."""
     ShardExperts.shard, ShardExperts.shards, ShardExperts.home = shard, shards, device
-    replace_routed_experts(ShardExperts)
+    replace_routed_experts(ShardExperts, vllm_config.model_config)
     with set_default_torch_dtype(vllm_config.model_config.dtype):
         with torch.device("meta"):
             models = [(vllm_config.model_config, initialize_model(vllm_config))]

@@ -1,7 +1,7 @@
 """What a built model says about its experts: the layers, and the identity both sides compare."""
 
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch import nn
 from vllm.config import LoadConfig, ModelConfig, VllmConfig
@@ -88,6 +88,15 @@ def identify(vllm_config: VllmConfig, layers: list[Layer]) -> Identity:
         top_k=top_k,
         layers=tuple(layer.layer_name for layer in layers),
     )
+
+
+def with_own_loader(layer: RoutedExperts) -> list[Any]:
+    """The parameters that the quantisation method loads itself, before or instead of the layer."""
+    return [
+        parameter
+        for parameter in layer.parameters(recurse=False)
+        if getattr(parameter, "weight_loader", layer.weight_loader) != layer.weight_loader
+    ]
 
 
 def refuse_online_quantization(layer: RoutedExperts) -> None:

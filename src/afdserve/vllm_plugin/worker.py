@@ -83,7 +83,7 @@ class AttentionWorker(Base):
         self.afd_config = settings_of(vllm_config)
         self.afd_layers: list[RemoteExperts] = []
         super().__init__(vllm_config, *args, **kwargs)
-        replace_routed_experts(RemoteExperts)
+        replace_routed_experts(RemoteExperts, vllm_config.model_config)
 
     def init_device(self) -> None:
         cache, config = self.cache_config, self.afd_config

@@ -31,7 +31,8 @@ def build_layer(install_stand_in):
     patch = sys.modules["vllm_ascend.patch.platform.patch_fused_moe"]
 
     def build(kind, **options):
-        replace_routed_experts(kind)
+        with mock.patch("afdserve.vllm_plugin.seam.get_model_architecture"):
+            replace_routed_experts(kind, None)
         return FusedMoE(
             toy.EXPERTS, toy.TOP_K, toy.HIDDEN, toy.WIDTH, prefix="layers.0.experts",
             tp_size=1, dp_size=1, pcp_size=1, runner_cls=patch._DefaultAscendMoERunner, **options,
