@@ -17,6 +17,7 @@ from afdserve.config import parse_config
 from afdserve.exchange.client import Exchange
 from afdserve.exchange.messages import Identity
 from afdserve.experts.reference import ExpertWeights, reference_experts
+from afdserve.ffn import loop
 from afdserve.ffn.executor import EagerExecutor
 from afdserve.ffn.rank import FfnRank
 from afdserve.launch.supervisor import Supervisor
@@ -135,7 +136,10 @@ def main():
     server = FfnRank(parse_config(json.loads(settings)), int(rank))
     server.identify(IDENTITY)
     signal.signal(signal.SIGTERM, lambda *_: server.stop())
-    server.serve(executor(server, torch.device(device)), torch.device(device))
+    hooks = []
+    if "TOY_HANGS" in os.environ:
+        loop.DEVICE_TIMEOUT_S, hooks = 1.0, [threading.Event().wait]
+    server.serve(executor(server, torch.device(device), *hooks), torch.device(device))
     os._exit(0)
 
 

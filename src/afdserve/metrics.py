@@ -19,7 +19,7 @@ FFN_COUNTERS = {
     "answer_seconds": "Time from seeing a request to answering it, summed over requests.",
     "attention_seconds": "Time from an answer to the step's next request, summed over requests.",
     "waits": "Batches that sync mode held back for another lane.",
-    "wait_timeouts": "Held batches that went without the lane they waited for.",
+    "wait_timeouts": "Held batches that went without a lane they waited for.",
     "wait_seconds": "Time for which batches were held.",
 }
 FFN_GAUGES = {"lanes": "Lanes attached.", "lane_bytes": "Memory counted against max_lane_mib."}

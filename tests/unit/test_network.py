@@ -16,7 +16,7 @@ import pytest
 import torch
 
 from afdserve.errors import Refused
-from afdserve.exchange import fp8, handshake, messages, network
+from afdserve.exchange import fp8, handshake, messages, network, nixl_agent
 from afdserve.exchange.messages import Attached, AttachNetwork, Caller, Post
 from afdserve.exchange.route import row_runs
 from afdserve.ports import free_ports
@@ -212,3 +212,14 @@ def test_an_ffn_rank_outlives_an_attention_rank_that_leaves_during_a_read(stuck_
     exchange.close()
     time.sleep(2)
     assert ffn.poll() is None and not deployment.status().unserved_shards
+
+
+def test_a_rank_that_took_loopback_for_its_interface_names_the_setting_to_others(monkeypatch):
+    monkeypatch.delenv("UCX_NET_DEVICES", raising=False)
+    monkeypatch.setattr(nixl_agent, "_rdma_devices", list)
+    with Deployment(connector="network") as d:
+        d.ffn()
+        assert_answers(d.attention(0), 3)
+        monkeypatch.setattr(nixl_agent, "interface_of", lambda address: "eth7")
+        with pytest.raises(Refused, match='network_interface to "lo,eth7"'):
+            d.attention(1)

@@ -9,11 +9,12 @@ import msgspec
 import psutil
 import pytest
 
-from afdserve.errors import ExchangeError
+from afdserve.errors import ExchangeError, Refused
 from afdserve.exchange import lane, network
 from afdserve.exchange.doorbell import Pacer
 from afdserve.exchange.local import LocalInbox
 from afdserve.exchange.relay_process import MAX_REJOINS
+from afdserve.ffn.attachments import Attachments
 from tests import toy
 from tests.toy import Deployment, assert_answers, eventually
 
@@ -74,6 +75,33 @@ def test_a_rank_that_is_only_busy_is_not_given_up():
         slow.set()
         assert_answers(exchange, 3)
         assert exchange.counters.failovers == replica.report()[0]["requests"] == 0
+
+
+def test_a_rank_whose_experts_hang_ends_and_a_replica_answers():
+    with Deployment(ffn_replicas=2) as d:
+        hanging, _, exchange = d.ffn_process(0, TOY_HANGS="1"), d.ffn(1), d.attention()
+        eventually(lambda: serving(exchange) == [0, 1], 90)
+        assert_answers(exchange, 3)
+        assert exchange.counters.failovers == 1 and hanging.process.wait(30) == 1
+        assert "has not finished a batch" in hanging.describe_exit()
+
+
+def test_one_rank_under_two_names_is_refused():
+    with Deployment() as d:
+        d.ffn()
+        names = f"127.0.0.1:{d.config.port},localhost:{d.config.port}"
+        with pytest.raises(Refused, match="the same process as FFN rank"):
+            d.attention(ffn_endpoints=names)
+
+
+def test_a_rank_that_takes_the_lanes_by_no_transport_is_refused_at_once(monkeypatch):
+    def decline(*_):
+        raise RuntimeError("no way")
+
+    monkeypatch.setattr(Attachments, "open", decline)
+    with Deployment() as d, pytest.raises(Refused, match="network connector failed: no way"):
+        d.ffn()
+        d.attention()
 
 
 def test_replicas_share_the_load_and_can_be_replaced_one_at_a_time():

@@ -60,6 +60,8 @@ class Exchange:
         self.relay = Relay()
         self.attachable, self.closed = threading.Event(), threading.Event()
         self._shards = config.num_ffn_ranks
+        self._reached: dict[Link, str] = {}
+        """The `local_address`, unique to a process, at which each link last arrived."""
         self._failure: str | None = None
         self._lock = threading.Lock()
         self._doorbells: list[Doorbell] = []
@@ -91,10 +93,14 @@ class Exchange:
             if not self.config.ffn_endpoints:
                 for rank in range(len(self.links), shards * self.config.ffn_replicas):
                     self.links.append(Link(self, rank, self.config.endpoint(rank)))
-            served = {w.shard for link in self.links if serves(link) and (w := link.welcome)}
+            # Read once, since the links' threads go on meanwhile.
+            serving = {x: w.shard for x in self.links if serves(x) and (w := x.welcome)}
+            served = set(serving.values())
+            if shards != (self._shards or 1):
+                continue
             if len(served) == shards == self._shards:
                 return
-            missing = "; ".join(f"{x} ({x.problem})" for x in self.links if not serves(x))
+            missing = "; ".join(f"{x} ({x.problem})" for x in self.links if x not in serving)
             if not missing:
                 raise Refused(
                     f"No FFN rank among {', '.join(str(x.endpoint) for x in self.links)} holds "
@@ -195,7 +201,10 @@ class Exchange:
 
     def _notice_fault(self) -> None:
         if any(box.fault[0] for box, _ in self.mailboxes):
-            self.fail("A step woke without its experts' answer, so its tokens were discarded.")
+            self.fail(
+                "A step woke without its experts' answer, so its tokens were discarded. See the "
+                "FFN ranks' logs, and restart this server."
+            )
 
     def fail(self, reason: str) -> None:
         """End the exchange for good, releasing whatever waits."""
@@ -264,9 +273,13 @@ class Exchange:
         experts = shard_experts(shard, self._shards or 1, self.identity.experts)
         return f"shard {shard} (experts {experts.start} to {experts.stop - 1})"
 
-    def admit(self, welcome: Welcome) -> None:
+    def admit(self, link: Link, welcome: Welcome) -> None:
         with self._lock:
             self._shards = self._shards or welcome.shards
+            for other, address in self._reached.items():
+                if other is not link and address == welcome.local_address:
+                    raise Refused(f"it is the same process as {other}. List each FFN rank once")
+            self._reached[link] = welcome.local_address
         if welcome.shards != self._shards or welcome.shard >= welcome.shards:
             raise Refused(
                 f"num_ffn_ranks differs: attention has {self._shards}, the FFN rank has "

@@ -51,7 +51,8 @@ class Request:
 
 
 class Inbox(ABC):
-    """Only the FFN rank's loop calls `take` and `answered`, in turn. Neither waits for a peer."""
+    """Only the FFN rank's loop calls `take` and `answered`, in turn. They wait for no peer, except
+    that a collective inbox lets its last answer leave before it receives again."""
 
     polled = False
     """Whether a request can arrive without the doorbell ringing."""

@@ -106,7 +106,7 @@ class Link:
         welcome = self._dial(self.endpoint)
         if not welcome.ready:
             return
-        exchange.admit(welcome)
+        exchange.admit(self, welcome)
         self.transport = "collective" if exchange.collective else self._choose(welcome)
         self.welcome, self.refused = welcome, False
         self.problem = "connected, but not attached yet"
@@ -115,15 +115,9 @@ class Link:
         if exchange.closed.is_set():
             return
         try:
-            attached = self._attach(welcome)
+            self.welcome, self.attached = self._attach_or_fall_back(welcome)
         except NotJoined as reason:
-            if self.transport != "local" or exchange.config.connector != "auto":
-                raise Refused(f"the {self.transport} connector failed: {reason}") from None
-            log.info("%s cannot map our lanes (%s), so it is reached by network", self, reason)
-            welcome, self.transport = self._dial(self.endpoint), "network"
-            exchange.admit(welcome)
-            attached = self._attach(welcome)
-        self.welcome, self.attached = welcome, attached
+            raise Refused(f"the {self.transport} connector failed: {reason}") from None
         exchange.link_serving(self)
         while not exchange.closed.is_set():
             self._beat()
@@ -146,6 +140,17 @@ class Link:
                 ) from None
             return "network"
         return "local"
+
+    def _attach_or_fall_back(self, welcome: Welcome) -> tuple[Welcome, Attached]:
+        try:
+            return welcome, self._attach(welcome)
+        except NotJoined as reason:
+            if self.transport != "local" or self._exchange.config.connector != "auto":
+                raise
+            log.info("%s cannot map our lanes (%s), so it is reached by network", self, reason)
+        welcome, self.transport = self._dial(self.endpoint), "network"
+        self._exchange.admit(self, welcome)
+        return welcome, self._attach(welcome)
 
     def _attach(self, welcome: Welcome) -> Attached:
         exchange = self._exchange

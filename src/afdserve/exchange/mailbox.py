@@ -22,10 +22,10 @@ import torch
 from afdserve.config import MAX_FFN_RANKS
 from afdserve.errors import ProtocolError
 from afdserve.exchange.memory import HostRegion, Region
-from afdserve.exchange.messages import Identity
+from afdserve.exchange.messages import MAX_LAYERS, Identity
 
 TOKEN_BITS = 14
-LAYER_BITS = 9
+LAYER_BITS = (MAX_LAYERS - 1).bit_length()
 SEQUENCE_SHIFT = TOKEN_BITS + LAYER_BITS
 NO_SLOT = -1
 
@@ -154,7 +154,3 @@ class Mailbox:
     def mark_awake(self, shard: int, request: int) -> None:
         if self.request[0] == request:
             self.wake[shard] = wake_value(layer_of(request))
-
-    def close(self) -> None:
-        self.control.close()
-        self.payload.close()

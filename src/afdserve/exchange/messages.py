@@ -73,13 +73,12 @@ class Hello(Message):
 class Welcome(Message):
     proof: bytes
     ready: bool
-    rank: Shard
     shard: Shard
     shards: Annotated[int, msgspec.Meta(ge=1, le=MAX_FFN_RANKS)]
     mode: Name
     device_type: Name
     device_id: Name
-    """Equal for two processes exactly when they share an accelerator."""
+    """The UUID of its GPU, or empty if it is on none."""
     local_address: Name
     seat: Index = 0
     """Differs between the attention ranks that this FFN rank serves, whatever their servers."""

@@ -99,10 +99,10 @@ class Mirrors:
         return mirror
 
     def accept(self, message: AttachNetwork, channel: Channel) -> Attachment:
-        station = self._station
+        station, address = self._station, channel.socket.getsockname()[0]
         if self._agent is None:
-            address = channel.socket.getsockname()[0]
             self._agent = Agent(station.settings.network_interface, address, passive=True)
+        self._agent.check_serves(address)
         mirrors = [self._mirror(self._agent, message.tokens) for _ in range(message.lanes)]
         kind = Fp8Inbox if message.fp8 else NetworkInbox
         inboxes = [kind(station, lane, box, channel) for lane, box in enumerate(mirrors)]

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import psutil
 import torch
 
-from afdserve.errors import ConfigError
+from afdserve.errors import ConfigError, Refused
 
 TRANSFER_TIMEOUT_S = 30.0
 PROGRESS_SLEEP_US = 100_000
@@ -113,8 +113,9 @@ class Agent:
                 f"The network connector needs NIXL ({error}). Run `pip install nixl`."
             ) from None
         # Left alone, UCX opens every interface. Without RDMA, keep to the control connection's.
+        self._guessed = None
         if interface is None and not _rdma_devices() and "UCX_NET_DEVICES" not in os.environ:
-            interface = interface_of(own_address)
+            interface = self._guessed = interface_of(own_address)
         if interface:
             os.environ["UCX_NET_DEVICES"] = interface.replace(" ", "")
         if not _rdma_devices():
@@ -127,6 +128,15 @@ class Agent:
         settings.useProgThread, settings.pthrDelay = passive, PROGRESS_SLEEP_US
         self._nixl, self._agent = nixl, nixl.nixlAgent(f"afd-{uuid.uuid4().hex}", settings)
         self._agent.createBackend("UCX", {})
+
+    def check_serves(self, own_address: str) -> None:
+        """Refuse a peer that reached us at `own_address`, if UCX could not then reach it."""
+        needed = interface_of(own_address)
+        if self._guessed == "lo" and needed not in ("lo", None):
+            raise Refused(
+                f"its first network peer came over loopback, and this one over {needed}. Set "
+                f'network_interface to "lo,{needed}" on the FFN rank'
+            )
 
     def _kind(self, device_index: int | None) -> Any:
         return self._nixl.DRAM_SEG if device_index is None else self._nixl.VRAM_SEG

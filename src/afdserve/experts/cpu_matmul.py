@@ -77,7 +77,8 @@ def kernel() -> Kernel | None:
     try:
         return Kernel(_build())
     except (OSError, subprocess.SubprocessError) as error:
-        log.warning("The CPU kernel was not built (%s), so decoding is slower. Install gcc.", error)
+        cause = (getattr(error, "stderr", None) or b"").decode(errors="replace")[-500:] or error
+        log.warning("The CPU kernel was not built (%s), so decoding is slower. Install gcc.", cause)
         return None
 
 

@@ -40,8 +40,18 @@ def _fulfil(function: Callable[[], T], future: "Future[T]") -> None:
         future.set_exception(error)
 
 
+def _device_hangs() -> AfdError:
+    return AfdError(
+        f"The device has not finished a batch in {DEVICE_TIMEOUT_S:g} s. "
+        "Check its health, and restart this rank."
+    )
+
+
 class Loop:
-    """Other threads use only `call` and `stop`; everything that touches a device runs here."""
+    """Everything that touches a device runs here.
+
+    Other threads read the counters, and use `call`, `stop` and `hung_after`.
+    """
 
     def __init__(self, executor: Executor, scheduler: Scheduler, doorbell: Doorbell) -> None:
         self.scheduler, self.counters = scheduler, WorkCounters()
@@ -52,6 +62,8 @@ class Loop:
         self._calls: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
         self._pacer = Pacer()
         self._progress_at = 0.0
+        self._in_executor_s: list[float] | None = None
+        """While `Executor.start` runs, the time that `hung_after` has seen it take."""
         self._stopping = False
 
     def call(self, function: Callable[[], T]) -> "Future[T]":
@@ -64,6 +76,13 @@ class Loop:
         """Safe in a signal handler. Batches that were started are still answered."""
         self._stopping = True
         self._doorbell.ring()
+
+    def hung_after(self, seconds: float) -> AfdError | None:
+        """Call it every `seconds`. It reads no clock, so a suspended process does not look hung."""
+        if (taken := self._in_executor_s) is None:
+            return None
+        taken.append(seconds)
+        return _device_hangs() if sum(taken) > DEVICE_TIMEOUT_S else None
 
     def add(self, inbox: Inbox, on_error: Callable[[Exception], None]) -> None:
         self._on_error[inbox] = on_error
@@ -119,7 +138,9 @@ class Loop:
             return False
         if not busy:
             self._progress_at = time.monotonic()
+        self._in_executor_s = []
         self.executor.start(batch)
+        self._in_executor_s = None
         counters, tokens = self.counters, sum(request.tokens for request in batch)
         counters.requests += len(batch)
         counters.batches += 1
@@ -148,10 +169,7 @@ class Loop:
             for request in finished:
                 self._answer(request, now)
         if self.executor.busy and time.monotonic() - self._progress_at > DEVICE_TIMEOUT_S:
-            raise AfdError(
-                f"The device has not finished a batch in {DEVICE_TIMEOUT_S:g} s. "
-                "Check its health, and restart this rank."
-            )
+            raise _device_hangs()
 
     def _answer(self, request: Request, now: float) -> None:
         inbox = request.inbox

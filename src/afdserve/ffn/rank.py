@@ -12,7 +12,7 @@ import msgspec
 import torch
 
 from afdserve.config import AfdConfig
-from afdserve.errors import AfdError
+from afdserve.errors import AfdError, report
 from afdserve.exchange.channel import Channel
 from afdserve.exchange.doorbell import Doorbell
 from afdserve.exchange.handshake import check_identity, greet
@@ -38,6 +38,7 @@ SILENT_FOR_TIMEOUTS = 6
 """An attention rank gets this many times `peer_timeout_s`: compiling can starve its heartbeat."""
 SYNC_WAIT_MS = {"cpu": 20.0}
 ACCELERATOR_SYNC_WAIT_MS = 2.0
+WATCH_S = 1.0
 
 
 def device_id(device: torch.device) -> str:
@@ -86,6 +87,7 @@ class FfnRank:
         log.info(
             "FFN rank %d is ready at %s in %s mode", self.rank, self.listener.endpoint, self.mode
         )
+        threading.Thread(target=self._watch, args=(loop,), name="afd-watch", daemon=True).start()
         try:
             if not self._stopped.is_set():
                 with torch.inference_mode():
@@ -93,6 +95,12 @@ class FfnRank:
         finally:
             self._stopped.set()
             self.listener.close()
+
+    def _watch(self, loop: Loop) -> None:
+        """End the process if the executor hangs, which the heartbeats would never show."""
+        while not self._stopped.wait(WATCH_S):
+            if (error := loop.hung_after(WATCH_S)) is not None:
+                os._exit(report(error))
 
     def stop(self) -> None:
         self._stopped.set()
@@ -127,7 +135,7 @@ class FfnRank:
             if hello.identity is not None and self.identity is not None:
                 check_identity(hello.identity, self.identity)
             welcome = Welcome(
-                proof, self.ready, self.rank, self.shard, self.shards, self.mode,
+                proof, self.ready, self.shard, self.shards, self.mode,
                 self._device_type, self._device_id, self.listener.local_address,
             )  # fmt: skip
             if hello.caller is None or hello.identity is None:
