@@ -44,7 +44,7 @@ test: lint
 	AFD_E2E_BACKEND=cpu AFD_E2E_SIZE=mini $(BIN)/pytest \
 		'tests/e2e/models/granite_moe/test_granite_moe.py::test_granite_moe[afd-graph-dbo]'
 
-test-all: test
+test-all: $(VENV)/.e2e test
 	$(BIN)/pytest -m slow tests/unit tests/integration
 
 parity: install

@@ -3,7 +3,7 @@
 python -m benchmarks.chart benchmarks/profiles/experts.json > docs/experts.svg
 """
 
-import sys
+import argparse
 from pathlib import Path
 
 from afdserve.bench.profile import read_profile
@@ -36,4 +36,6 @@ def chart(profile):
 
 
 if __name__ == "__main__":
-    print(chart(read_profile(Path(sys.argv[1]))), end="")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("profile", type=Path)
+    print(chart(read_profile(parser.parse_args().profile)), end="")

@@ -1,5 +1,6 @@
 """The time for two processes on one GPU to pass a signal there and back, with no work between."""
 
+import argparse
 import multiprocessing
 import os
 import time
@@ -62,4 +63,5 @@ def measure():
 
 
 if __name__ == "__main__":
+    argparse.ArgumentParser(description=__doc__).parse_args()
     print(f"{measure() * 1e6:.0f} µs")

@@ -4,6 +4,8 @@ from argparse import ArgumentTypeError
 from collections.abc import Callable
 from typing import TypeVar
 
+from afdserve.config import parse_host
+
 T = TypeVar("T")
 
 
@@ -16,11 +18,22 @@ def whole(least: int, most: int) -> Callable[[str], int]:
     return parse
 
 
-def one_of(*names: str) -> Callable[[str], str]:
+port = whole(1, 65535)
+
+
+def host(text: str) -> str:
+    try:
+        return parse_host(text)
+    except ValueError:
+        raise ArgumentTypeError(f"{text!r} is not a host name or an address") from None
+
+
+def one_of(*names: str, **aliases: str) -> Callable[[str], str]:
     def parse(text: str) -> str:
-        if text.strip().lower() not in names:
+        name = text.strip().lower()
+        if name not in names and name not in aliases:
             raise ArgumentTypeError(f"{text!r} is not one of {', '.join(names)}")
-        return text.strip().lower()
+        return aliases.get(name, name)
 
     return parse
 

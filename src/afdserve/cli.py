@@ -1,4 +1,4 @@
-"""The `afd` command. It imports torch and vLLM only in a process that becomes a rank."""
+"""The `afd` command. It imports torch and vLLM only to become a rank or to measure one."""
 
 import argparse
 import json
@@ -6,11 +6,18 @@ import sys
 from typing import Any, NoReturn
 
 from afdserve import __version__, doctor
-from afdserve.arguments import whole
+from afdserve.arguments import host, port, whole
 from afdserve.bench import command as bench
-from afdserve.config import KEY_ALIASES, parse_config, parse_devices
+from afdserve.config import (
+    KEY_ALIASES,
+    parse_config,
+    parse_devices,
+    parse_each,
+    refuse_unwrapped,
+)
+from afdserve.doctor.sources import check_model_path
 from afdserve.errors import AfdError, ConfigError, report
-from afdserve.launch.commands import without_flags
+from afdserve.launch.commands import has_flag
 from afdserve.launch.deployment import DRAIN_S, Wishes, plan_deployment
 from afdserve.plan import command as planner
 
@@ -31,12 +38,13 @@ LIST_FLAGS = [flag for flag, (_, metavar, _) in SETTING_FLAGS.items() if metavar
 class Parser(argparse.ArgumentParser):
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(allow_abbrev=False, **kwargs)
+        self.set_defaults(parser=self)  # A command's replaces its parent's.
 
     def error(self, message: str) -> NoReturn:
         raise ConfigError(f"{message}. See `{self.prog} --help`.")
 
 
-_count, _size, _port = whole(0, 4096), whole(1, 4096), whole(1, 65535)
+_count, _size = whole(0, 4096), whole(1, 4096)
 
 
 def _add_settings(parser: argparse.ArgumentParser, *flags: str) -> None:
@@ -75,21 +83,24 @@ def build_parser() -> Parser:
         help="run each step as two overlapping micro-batches",
     )  # fmt: skip
     serve.add_argument(
-        "--host", default="127.0.0.1", metavar="H", help="of the API (default 127.0.0.1)"
+        "--host", type=host, default="127.0.0.1", metavar="H", help="of the API (default 127.0.0.1)"
     )
-    serve.add_argument("--port", type=_port, metavar="P", help="of the API (default 8000)")
+    serve.add_argument("--port", type=port, metavar="P", help="of the API (default 8000)")
     serve.add_argument(
-        "--ffn-http-port", type=_port, metavar="P",
+        "--ffn-http-port", type=port, metavar="P",
         help="/health and /metrics of the FFN ranks (with --attention 0, default --port)",
     )  # fmt: skip
     serve.add_argument(
         "--shutdown-timeout", type=_count, default=DRAIN_S, metavar="S",
         help=f"seconds that requests get to finish after a signal (default {DRAIN_S})",
     )  # fmt: skip
-    for short, name in (("-tp", "tensor_parallel_size"), ("-dp", "data_parallel_size")):
+    for short, name, parse in (
+        ("-tp", "tensor_parallel_size", _size),
+        ("-dp", "data_parallel_size", _size),
+        ("-dpl", "data_parallel_size_local", _count),
+    ):
         spellings = f"--{name.replace('_', '-')}", f"--{name}", short
-        serve.add_argument(*spellings, type=_size, help=argparse.SUPPRESS)
-    serve.add_argument("--data-parallel-size-local", "-dpl", type=_count, help=argparse.SUPPRESS)
+        serve.add_argument(*spellings, type=parse, help=argparse.SUPPRESS)
 
     ffn = commands.add_parser(
         "ffn", help="run one FFN rank", epilog="Model flags such as --dtype are vLLM's."
@@ -99,9 +110,7 @@ def build_parser() -> Parser:
     ffn.add_argument("--rank", type=_count, default=0, metavar="R", help="holds shard R mod M")
     ffn.add_argument("--device", metavar="D", help="an accelerator's index, or cpu")
     _add_settings(ffn, "--ffn-replicas", "--ffn-endpoints", "--afd-host", "--afd-port")
-    ffn.add_argument(
-        "--http-port", type=_port, metavar="P", help="answer /health and /metrics here"
-    )
+    ffn.add_argument("--http-port", type=port, metavar="P", help="answer /health and /metrics here")
 
     status = commands.add_parser("status", help="show the ranks; exit 0 if every shard is served")
     status.set_defaults(run=_status, passes_flags=False, additional_config="{}", ffn=None)
@@ -133,8 +142,9 @@ def _settings(args: argparse.Namespace) -> tuple[dict[str, Any], dict[str, Any]]
     if not isinstance(others, dict):
         raise ConfigError('--additional-config must be an object, such as {"afd": {...}}.')
     written = others.pop("afd", {})
-    parse_config(written)
-    settings = {KEY_ALIASES.get(key, key): value for key, value in written.items()}
+    refuse_unwrapped(others)
+    parse_each(written)
+    settings = {KEY_ALIASES.get(k, k): value for k, value in written.items() if value is not None}
     for name, value in vars(args).items():
         if name.startswith("afd_") and value is not None:
             settings[name.removeprefix("afd_")] = value
@@ -144,14 +154,15 @@ def _settings(args: argparse.Namespace) -> tuple[dict[str, Any], dict[str, Any]]
 
 
 def _refuse_overridden(flags: list[str]) -> None:
-    """vLLM flags that would silently undo, or lose to, those that `afd serve` gives the server."""
+    """vLLM flags that would undo, or lose to, those that `afd serve` gives the server."""
     fixes = {
         "--additional-config": "Write it as one JSON object, without dots",
         "--device-ids": "Use --attention-devices and --ffn-devices",
         "--config": "Give its settings as flags, or start each role with `vllm serve`",
+        "--uds": "Use --host and --port, or start each role with `vllm serve`",
     }
     for flag, fix in fixes.items():
-        if without_flags(flags, [flag]) != flags:
+        if has_flag(flags, flag):
             raise ConfigError(f"afd serve cannot pass this {flag} on to vLLM. {fix}.")
 
 
@@ -159,9 +170,12 @@ def _serve(args: argparse.Namespace, flags: list[str]) -> int:
     from afdserve.devices import find_accelerators
     from afdserve.launch.serve import serve
 
+    check_model_path(args.model, flags)
+    settings, others = _settings(args)
     if args.attention != 0:
         _refuse_overridden(flags)
-    settings, others = _settings(args)
+        if parse_each(settings).get("role") == "ffn":
+            raise ConfigError('afd serve starts both roles. For "ffn" alone, add --attention 0.')
     wishes = Wishes(
         args.model,
         settings,
@@ -189,7 +203,9 @@ def _ffn(args: argparse.Namespace, flags: list[str]) -> int:
         (device,) = [None] if args.device is None else parse_devices(args.device)
     except ValueError:
         raise ConfigError(f"--device takes one index or cpu, not {args.device!r}.") from None
-    config = parse_config(_settings(args)[0])
+    check_model_path(args.model, flags)
+    settings = _settings(args)[0]
+    config = parse_config({**settings, "num_ffn_ranks": parse_config(settings).shards()})
     run_ffn_rank(config, args.rank, device, args.http_port, [args.model, *flags])
 
 
@@ -222,6 +238,8 @@ def _join_lists(arguments: list[str]) -> list[str]:
 
 def _with_bench_model(arguments: list[str]) -> list[str]:
     """Give `afd bench KIND --flag value` an empty model, or the value would be taken for one."""
+    if arguments[:1] == ["bench"] and arguments[2:3] == ["--json"] and arguments[3:]:
+        return [*_with_bench_model([*arguments[:2], *arguments[3:]]), "--json"]
     if arguments[:1] == ["bench"] and arguments[2:] and arguments[2].startswith("-"):
         return [*arguments[:2], "", *arguments[2:]]
     return arguments
@@ -233,9 +251,9 @@ def main(arguments: list[str] | None = None) -> int:
         written = sys.argv[1:] if arguments is None else arguments
         args, flags = parser.parse_known_args(_join_lists(_with_bench_model(written)))
         if flags and not args.passes_flags:
-            parser.error(f"unrecognized arguments: {' '.join(flags)}")
+            args.parser.error(f"unrecognized arguments: {' '.join(flags)}")
         if flags and args.run is not bench.run and written[1] != args.model:
-            parser.error("give the model before any flag")
+            args.parser.error("give the model before any flag")
         return int(args.run(args, flags))
     except AfdError as error:
         return report(error)

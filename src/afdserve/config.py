@@ -11,9 +11,12 @@ from afdserve.errors import ConfigError
 
 DEFAULT_HOST = "127.0.0.1"
 DEFAULT_PORT = 1239
+DEFAULT_API_PORT = 8000
+"""vLLM's."""
 MAX_FFN_RANKS = 128
 MAX_LANE_TOKENS = 8192
 CPU = "cpu"
+EXTRA = "connector_extra_config"
 
 TRANSPORTS = ("auto", "local", "network", "collective")
 ASYNC_CONNECTOR = "CAMAsyncAFDConnector"
@@ -68,7 +71,6 @@ class AfdConfig(msgspec.Struct, frozen=True, kw_only=True):
     ffn_devices: tuple[Device, ...] = ()
     async_mode: bool = False
     enable_dbo: bool = False
-    compute_gate_on_attention: bool = True
     afd_process_group_timeout_s: float = 600.0
     recovery_timeout_s: float = 600.0
     connector_extra_config: ConnectorSettings = ConnectorSettings()
@@ -85,6 +87,11 @@ class AfdConfig(msgspec.Struct, frozen=True, kw_only=True):
                 "has none. List one for every FFN rank."
             )
         return self.ffn_endpoints[rank]
+
+    def shards(self) -> int:
+        """For a host that starts FFN ranks: as given, or as the lists imply."""
+        listed = len(self.ffn_endpoints) or len(self.ffn_devices)
+        return self.num_ffn_ranks or max(listed // self.ffn_replicas, 1)
 
     def endpoints(self) -> list[Endpoint]:
         count = len(self.ffn_endpoints) or (self.num_ffn_ranks or 1) * self.ffn_replicas
@@ -121,6 +128,15 @@ def parse_devices(value: Any) -> tuple[Device, ...]:
     return tuple(devices)
 
 
+def parse_host(value: Any) -> str:
+    host: str = _scalar(str, min_length=1)(value)
+    try:
+        host.encode("idna")
+    except UnicodeError:
+        raise ValueError(f"{host!r} is not a host name or an address") from None
+    return host
+
+
 def parse_endpoints(value: Any) -> tuple[Endpoint, ...]:
     endpoints = []
     for item in re.split(r"[,\s]+", value.strip()) if isinstance(value, str) else _items(value):
@@ -129,7 +145,7 @@ def parse_endpoints(value: Any) -> tuple[Endpoint, ...]:
         found = re.fullmatch(r"(?:\[(.+)\]|([^:]+)):(\d{1,5})", item)
         if found is None or not 0 < int(found[3]) < 65536:
             raise ValueError(f"{item!r} is not host:port")
-        endpoint = Endpoint(found[1] or found[2], int(found[3]))
+        endpoint = Endpoint(parse_host(found[1] or found[2]), int(found[3]))
         if endpoint in endpoints:
             raise ValueError(f"{endpoint} is listed twice")
         endpoints.append(endpoint)
@@ -157,7 +173,7 @@ _SECONDS = _scalar(float, gt=0, le=1e6)
 _PARSERS: dict[str, Callable[[Any], Any]] = {
     "role": _choice("attention", "ffn"),
     "connector": _choice(*TRANSPORTS, *CONNECTOR_ALIASES),
-    "host": _scalar(str, min_length=1),
+    "host": parse_host,
     "port": _scalar(int, ge=1, le=65535),
     "ffn_endpoints": parse_endpoints,
     "num_attention_ranks": _scalar(int, ge=1),
@@ -171,7 +187,7 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "compute_gate_on_attention": _scalar(bool),
     "afd_process_group_timeout_s": _SECONDS,
     "recovery_timeout_s": _SECONDS,
-    "connector_extra_config": _scalar(dict),
+    EXTRA: _scalar(dict),
 }
 _CONNECTOR_PARSERS: dict[str, Callable[[Any], Any]] = {
     "lane_tokens": _scalar(int, ge=1, le=MAX_LANE_TOKENS),
@@ -197,17 +213,16 @@ def _connector_settings(raw: Mapping[str, Any], notes: list[str]) -> ConnectorSe
     values = {}
     for key, value in raw.items():
         if key not in _CONNECTOR_PARSERS:
-            notes.append(
-                f"connector_extra_config[{key!r}] has no effect here. "
-                + suggestion(key, _CONNECTOR_PARSERS)
-            )
+            is_outer = key in _PARSERS or key in KEY_ALIASES
+            hint = 'Put it under "afd".' if is_outer else suggestion(key, _CONNECTOR_PARSERS)
+            notes.append(f"connector_extra_config[{key!r}] has no effect here. {hint}")
         elif value is not None:
             values[key] = _read(key, value, _CONNECTOR_PARSERS[key])
     return ConnectorSettings(**values)
 
 
-def parse_config(raw: Any) -> AfdConfig:
-    """Check what a user wrote under `"afd"`. A null value stands for the default."""
+def parse_each(raw: Any) -> dict[str, Any]:
+    """The settings that are set, under their own names, each checked by itself."""
     if not isinstance(raw, Mapping):
         raise ConfigError(
             f'"afd" must be a JSON object such as {{"role": "attention"}}, not {raw!r}.'
@@ -215,6 +230,8 @@ def parse_config(raw: Any) -> AfdConfig:
     values: dict[str, Any] = {}
     for written, value in raw.items():
         key = KEY_ALIASES.get(written, written)
+        if key in _CONNECTOR_PARSERS:
+            raise ConfigError(f'{key!r} is a setting of the connector. Put it under "{EXTRA}".')
         if key not in _PARSERS:
             hint = suggestion(written, [*_PARSERS, *KEY_ALIASES])
             raise ConfigError(f"{written!r} is not an AFD setting. {hint}")
@@ -223,20 +240,23 @@ def parse_config(raw: Any) -> AfdConfig:
         parsed = _read(written, value, _PARSERS[key])
         if values.setdefault(key, parsed) != parsed:
             raise ConfigError(f"The AFD setting {key!r} and its alias disagree. Keep one of them.")
+    return values
 
+
+def parse_config(raw: Any) -> AfdConfig:
+    """Check what a user wrote under `"afd"`. A null value stands for the default."""
+    values = parse_each(raw)
     connector = values.get("connector", "auto")
     if connector == ASYNC_CONNECTOR and not values.setdefault("async", True):
         raise ConfigError(
             f'{ASYNC_CONNECTOR} is always async. Drop "async": false, or use "collective".'
         )
     notes: list[str] = []
-    if not values.get("compute_gate_on_attention", True):
+    if not values.pop("compute_gate_on_attention", True):
         notes.append("compute_gate_on_attention=false has no effect: attention ranks always route.")
     values["connector"] = CONNECTOR_ALIASES.get(connector, connector)
     values["async_mode"] = values.pop("async", False)
-    values["connector_extra_config"] = _connector_settings(
-        values.get("connector_extra_config", {}), notes
-    )
+    values[EXTRA] = _connector_settings(values.get(EXTRA, {}), notes)
     config = AfdConfig(**values, notes=tuple(notes))
     _check_together(config)
     return config
@@ -251,11 +271,22 @@ def _check_together(config: AfdConfig) -> None:
             "List one for every rank."
         )
     if len(endpoints) > MAX_FFN_RANKS:
-        raise ConfigError(f"{len(endpoints)} FFN ranks are more than the limit, {MAX_FFN_RANKS}.")
+        raise ConfigError(
+            f"{len(endpoints)} FFN ranks are more than the limit, {MAX_FFN_RANKS}. Use fewer "
+            "shards or replicas."
+        )
     if endpoints[-1].port > 65535:
         raise ConfigError(f"FFN ranks would need ports up to {endpoints[-1].port}. Lower the port.")
     if config.connector == "collective" and config.ffn_replicas > 1:
         raise ConfigError("The collective connector cannot use replicas. Use auto, or drop them.")
+
+
+def refuse_unwrapped(others: Mapping[str, Any]) -> None:
+    """`others` is an additional config less "afd". A setting of ours would be ignored there."""
+    if stray := [key for key in others if key in _PARSERS or key in KEY_ALIASES]:
+        raise ConfigError(
+            f'{stray[0]!r} belongs under "afd". Write {{"afd": {{"{stray[0]}": ...}}}}.'
+        )
 
 
 def from_additional_config(additional: Any) -> AfdConfig | None:

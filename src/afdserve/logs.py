@@ -10,5 +10,8 @@ if not log.handlers:
         logging.Formatter("%(levelname)s %(asctime)s [afd] %(message)s", "%m-%d %H:%M:%S")
     )
     log.addHandler(_handler)
-    log.setLevel(os.environ.get("AFD_LOG_LEVEL", "INFO").upper())
     log.propagate = False
+    _level = os.environ.get("AFD_LOG_LEVEL", "").strip().upper() or "INFO"
+    log.setLevel(logging.getLevelNamesMapping().get(_level, logging.INFO))
+    if _level not in logging.getLevelNamesMapping():
+        log.warning("AFD_LOG_LEVEL=%s is ignored. Use DEBUG, INFO, WARNING or ERROR.", _level)

@@ -26,9 +26,9 @@ def listen(endpoint: Endpoint, flag: str) -> socket.socket:
                 f"Port {endpoint.port} on {endpoint.host} is in use. Stop what holds it, or "
                 f"choose another with {flag}."
             ) from None
-        raise ConfigError(
-            f"Cannot listen on {endpoint} ({error.strerror}). Use an address of this host."
-        ) from None
+        denied = error.errno == errno.EACCES
+        fix = f"Choose a port above 1023 with {flag}" if denied else "Use an address of this host"
+        raise ConfigError(f"Cannot listen on {endpoint} ({error.strerror}). {fix}.") from None
 
 
 def check_free(endpoint: Endpoint, flag: str) -> None:

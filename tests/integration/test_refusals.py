@@ -12,17 +12,24 @@ from transformers import AutoConfig
 
 from afdserve.devices import cpu_environment
 from afdserve.launch.commands import plugin_environment
+from tests.conftest import OLDER_VLLM
 from tests.e2e.checkpoints import COMMON, SMALL
 from tests.integration.servers import Servers
 
 CONFIGURE = """
 import json, sys
+from unittest import mock
 from vllm.engine.arg_utils import EngineArgs
 from afdserve.errors import ConfigError
 
 for name, arguments in json.loads(sys.argv[1]).items():
     try:
         config = EngineArgs(skip_tokenizer_init=True, **arguments).create_engine_config()
+        if name.endswith("on a GPU"):
+            from afdserve.vllm_plugin import configure
+
+            with mock.patch.object(configure.current_platform, "is_cpu", lambda: False):
+                configure._check_micro_batches(config)
         outcome = f"{config.parallel_config.worker_cls} {config.model_config.is_moe}"
     except ConfigError as error:
         outcome = str(error)
@@ -44,6 +51,14 @@ CASES = {
     ),
     "device": ({"additional_config": {"afd": {"attention_devices": 99}}}, "99 does not exist"),
     "cpu lacks": ({"kv_cache_dtype": "fp8"}, "portable CPU platform has no fp8 KV cache"),
+    "speculation": (
+        {**AFD, "speculative_config": {"method": "ngram", "num_speculative_tokens": 2}},
+        ":PortableCpuWorker True" if OLDER_VLLM else "no speculative decoding with this version",
+    ),
+    "micro-batches on a GPU": (
+        {**AFD, "enable_dbo": True},
+        ":PortableCpuWorker True" if OLDER_VLLM else "does not work with this vLLM's GPU model",
+    ),
 }
 
 
@@ -94,6 +109,18 @@ def test_a_model_whose_experts_escape_the_seam(tmp_path):
     save_file({"unused": torch.zeros(1)}, tmp_path / "model.safetensors")
     error, loaded = refusal(tmp_path)
     assert "DbrxExperts" in error and "cannot be split off" in error and not loaded
+
+
+@pytest.mark.parametrize(
+    ("flags", "says"),
+    [
+        (["--dtpye", "half"], "did you mean --dtype?"),
+        (["--max-model-len", "99999"], "greater than the derived max_model_len"),
+    ],
+)
+def test_what_vllm_refuses_ends_in_one_line(checkpoint, flags, says):
+    error, loaded = refusal(checkpoint("mixtral"), *flags)
+    assert says in error and "Traceback" not in error and not loaded
 
 
 def test_a_checkpoint_that_lacks_one_expert(checkpoint, tmp_path):

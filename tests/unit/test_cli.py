@@ -11,7 +11,7 @@ import pytest
 from afdserve import cli, devices
 from afdserve.config import parse_config
 from afdserve.devices import Accelerators
-from afdserve.launch import serve
+from afdserve.launch import ffn, serve
 from afdserve.launch.commands import AFD, ffn_host_command, plugin_environment
 from tests.toy import Deployment, assert_answers, free_ports
 
@@ -136,7 +136,14 @@ def test_other_plugins_stay_switched_on():
         ("serve M --device-ids=2,3", "Use --attention-devices"),
         ("serve M --config flags.yaml", "settings as flags"),
         ("serve M --attention-devices cpu,cpu,cpu -tp 2", "--attention counts"),
-        ("status --jsno", "unrecognized"),
+        ("serve M --uds api.sock", "Use --host and --port"),
+        ("serve M -dp 2 --data_parallel_size_local 0", "no attention rank"),
+        ("serve M --host 127.0..1", "not a host name"),
+        ("status --ffn-endpoints 127.0..1:1239", "not a host name"),
+        ('serve M --additional-config {"async":true}', 'belongs under "afd"'),
+        ('serve M --additional-config {"afd":{"lane_tokens":8}}', 'under "connector_extra'),
+        ('serve M --additional-config {"afd":{"role":"ffn"}}', "add --attention 0"),
+        ("status --jsno", "See `afd status --help`"),
     ],
 )
 def test_mistakes_end_with_one_line(capsys, line, complaint):
@@ -180,3 +187,37 @@ def test_the_command_and_the_entry_points_import_neither_torch_nor_vllm():
         "afdserve.cli.build_parser(); print({'torch', 'vllm', 'cuda', 'triton'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
+
+
+def test_flags_may_repair_the_additional_config_and_a_null_alias_changes_nothing(plan):
+    afd = {"port": 4000, "afd_port": None, "connector": "collective", "ffn_replicas": 2}
+    line = ["serve", "M", "--additional-config", json.dumps({"afd": afd}), "--connector", "auto"]
+    config = settings(plan(line).attention)
+    assert (config.port, config.connector, config.ffn_replicas) == (4000, "auto", 2)
+
+
+@pytest.mark.parametrize("flag", ["--ssl-certfile c", "--ssl_certfile=c"])
+def test_tls_is_seen_in_any_spelling(plan, flag):
+    assert plan(flag).tls and not plan("").tls
+
+
+def test_one_rank_counts_the_shards_as_afd_serve_does(plan, monkeypatch):
+    configs, endpoints = [], "--ffn-endpoints a:1,b:1,c:1,d:1 --ffn-replicas 2"
+    monkeypatch.setattr(
+        ffn, "run_ffn_rank", lambda config, *_: configs.append(config) or sys.exit()
+    )
+    with pytest.raises(SystemExit):
+        cli.main(f"ffn M {endpoints}".split())
+    assert configs[0].num_ffn_ranks == plan(endpoints).config.num_ffn_ranks == 2
+
+
+@pytest.mark.parametrize("command", ["serve", "ffn"])
+def test_a_folder_that_is_no_model_is_refused_before_anything_starts(capsys, tmp_path, command):
+    def complaint(folder):
+        assert cli.main([command, str(folder)]) == 2
+        return capsys.readouterr().err
+
+    assert "does not exist" in complaint(tmp_path / "absent")
+    assert "has no config.json" in complaint(tmp_path)
+    (tmp_path / "config.json").write_text("{")
+    assert "Cannot read" in complaint(tmp_path)

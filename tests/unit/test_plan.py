@@ -49,6 +49,15 @@ def test_parameters_match_the_published_counts(config, billions, request_mib):
     assert costs(config).request_bytes(1) == request_mib << 20
 
 
+def test_other_names_for_the_same_sizes_give_the_same_shape():
+    names = {
+        "first_k_dense_replace": "num_dense_layers", "n_shared_experts": "num_shared_experts",
+        "n_routed_experts": "moe_num_experts", "num_experts_per_tok": "moe_k",
+    }  # fmt: skip
+    renamed = {names.get(key, key): value for key, value in DEEPSEEK_V3.items()}
+    assert shape_of(renamed) == shape_of(DEEPSEEK_V3)
+
+
 def test_latent_attention_gains_no_cache_from_tensor_parallelism():
     assert costs(DEEPSEEK_V3).request_bytes(8) == costs(DEEPSEEK_V3).request_bytes(1)
     assert costs(QWEN3_30B).request_bytes(8) == costs(QWEN3_30B).request_bytes(1) / 4
@@ -103,10 +112,18 @@ def test_json_is_versioned_ranked_and_the_same_however_the_file_was_saved(plan):
         (QWEN3_30B, "--gpus 0", 2, "--gpus must be above 0"),
         (QWEN3_30B, "--gpus 8 --tpot-ms nan", 2, "--tpot-ms must be above 0"),
         (QWEN3_30B, "--gpus 8 --plot x.png", 2, "Name the file x.svg"),
-        ({**QWEN3_30B, "num_experts": 0}, "--gpus 8", 2, "dense model"),
+        ({"num_experts": 0, "hidden_size": 64}, "--gpus 8", 2, "dense model"),
         ({**QWEN3_30B, "hidden_size": "big"}, "--gpus 8", 2, "hidden_size is 'big'"),
         ({"num_experts": 8}, "--gpus 8", 2, "has no hidden_size"),
         ({**QWEN3_30B, "layer_types": ["mamba"]}, "--gpus 8", 2, "no model of mamba layers"),
+        ({**QWEN3_30B, "attn_layer_period": 8}, "--gpus 8", 2, "no model of attn_layer_period"),
+        ({"ffn_config": {"moe_num_experts": 4}}, "--gpus 8", 2, "no model of ffn_config"),
+        ({**QWEN3_30B, "num_experts": 4}, "--gpus 8", 2, "to 8 of 4 experts"),
+        ({**QWEN3_30B, "num_dense_layers": 48}, "--gpus 8", 2, "no layer of this model"),
+        ({**QWEN3_30B, "quantization_config": "awq"}, "--gpus 8", 2, "not awq"),
+        ({**QWEN3_30B, "max_position_embeddings": 4096}, "--gpus 8", 0, "beyond the 4096"),
+        ({**QWEN3_6, "vision_config": {}}, "--gpus 8", 0, "--language-model-only"),
+        (QWEN3_30B, "--gpus 32 --network-gbps 1", 0, "such servers"),
         ("[1", "--gpus 8", 2, "Cannot read"),
     ],
 )

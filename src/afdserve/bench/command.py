@@ -65,9 +65,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         return add
 
     tokens, steps = list_of(whole(1, MAX_LANE_TOKENS)), {"type": whole(1, 10_000), "metavar": "N"}
+    dtype = one_of(*DTYPE_NAMES, bfloat16="bf16", float16="fp16", half="fp16")
     add = kind("experts", "one layer's expert kernels, against vLLM's")
     add("--tokens", "in a batch", type=tokens, default="1,8,32,128,512,1024,4096")
-    add("--dtype", "of bf16, fp16 and fp8 (default bf16,fp8)", type=list_of(one_of(*DTYPE_NAMES)))
+    add("--dtype", "of bf16, fp16 and fp8 (default bf16,fp8)", type=list_of(dtype))
     add(
         "--routing",
         "how experts are drawn",
@@ -86,7 +87,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--senders", "attention ranks", type=whole(1, MAX_BATCH_REQUESTS), default=8, metavar="N")
     add("--tokens", "in a request", type=tokens, default="64")
     add("--lanes", "for each sender; 2 is DBO", type=list_of(whole(1, 2)), default="1,2")
-    add("--dtype", "bf16, fp16 or fp8", type=one_of(*DTYPE_NAMES), default="bf16", metavar="NAME")
+    add("--dtype", "bf16, fp16 or fp8", type=dtype, default="bf16", metavar="NAME")
     add("--steps", "by each sender", default=40, **steps)
     add(
         "--attention-us",
@@ -125,10 +126,11 @@ def run(args: argparse.Namespace, flags: list[str]) -> int:
     name, built_in = (
         ("Qwen3-30B-A3B's shape", GPU_MODEL) if backend == "gpu" else ("a small shape", CPU_MODEL)
     )
-    shape = shape_of(read_config(args.model) if args.model else built_in)
+    config = read_config(args.model) if args.model else built_in
+    shape = shape_of(config)
     with tempfile.TemporaryDirectory() as folder, _output_to_stderr():
-        Path(folder, "config.json").write_text(json.dumps(built_in))
-        args.source, args.flags = model_source(args.model or folder), flags
+        Path(folder, "config.json").write_text(json.dumps(config))
+        args.source, args.flags = model_source(args.model or folder) or folder, flags
 
         import torch
 

@@ -13,10 +13,28 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from afdserve.config import CPU, DEFAULT_HOST, DEFAULT_PORT, Device, Endpoint, parse_devices
+from afdserve.arguments import one_of
+from afdserve.config import (
+    CPU,
+    DEFAULT_API_PORT,
+    DEFAULT_HOST,
+    DEFAULT_PORT,
+    Device,
+    Endpoint,
+    parse_devices,
+)
 from afdserve.devices import VISIBLE_DEVICES, check_devices, find_accelerators
 from afdserve.doctor.host import hardware, installed, versions
-from afdserve.doctor.sources import GSM8K, Hub, is_hub_name, local_model, read_gsm8k, weight_files
+from afdserve.doctor.sources import (
+    GSM8K,
+    Hub,
+    has_experts,
+    is_hub_name,
+    local_model,
+    read_gsm8k,
+    read_model_config,
+    weight_files,
+)
 from afdserve.errors import ConfigError
 from afdserve.ports import check_free
 from afdserve.vllm_plugin.compat import TESTED_VERSIONS
@@ -72,8 +90,11 @@ def _check_versions(backend: str) -> Iterator[Finding]:
 
 
 def _check_ports(ports: Sequence[tuple[int, str]]) -> Iterator[Finding]:
+    wanted: dict[int, str] = {}
     for port, flag in ports:
         try:
+            if (other := wanted.setdefault(port, flag)) != flag:
+                raise ConfigError(f"{other} and {flag} both want port {port}. Change one.")
             check_free(Endpoint(DEFAULT_HOST, port), flag)
             yield Finding("ports", "ok", f"{port} is free")
         except ConfigError as error:
@@ -84,6 +105,13 @@ def _check_model(model: str, hub: Hub) -> tuple[Finding, int]:
     """Also returns the size of the weights, or 0 if that is not known."""
     if folder := local_model(model):
         size = sum(file.stat().st_size for file in weight_files(folder))
+        try:
+            config = read_model_config(folder / "config.json")
+        except ConfigError as error:
+            return Finding("model", "problem", str(error)), size
+        if not has_experts(config):
+            text = f"The config.json of {model} names no experts. Serve a dense model with vLLM."
+            return Finding("model", "warning", text), size
         return Finding("model", "ok", f"{model} is on this host ({size / GIB:.1f} GiB)"), size
     if not is_hub_name(model):
         text = f"{model} is not a folder with config.json and all its weights. Correct the path."
@@ -152,7 +180,8 @@ def _check_devices(needs: Needs, weights: int) -> Iterator[Finding]:
 def _check_gsm8k(samples: int, folder: Path | None, hub: Hub) -> Iterator[Finding]:
     missing = [name for name in ("lm-eval", "aiohttp", "tenacity") if not installed(name)]
     if missing:
-        text = f"GSM8K needs {', '.join(missing)}. Run `pip install -e '.[e2e]'` in the checkout."
+        fix = "Run `pip install -c constraints.txt -e '.[e2e]'` in the checkout."
+        text = f"GSM8K needs {', '.join(missing)}. {fix}"
         yield Finding("lm-eval", "problem", text)
     else:
         yield Finding("lm-eval", "ok", f"lm-eval {installed('lm-eval')}")
@@ -192,10 +221,8 @@ def examine(needs: Needs) -> list[Finding]:
     if real and os.environ.get("HF_ENDPOINT") and not (hub.asked or hub.offline):
         hub.get("")
     if hub.asked and hub.failure is not None:
-        text = (
-            f"The hub at {hub.url} cannot be reached: {hub.failure}. Set HF_ENDPOINT to one that "
-            "can, or unset it and use local copies."
-        )
+        fix = "Unset that" if hub.offline else "Set HF_ENDPOINT to one that can"
+        text = f"The hub at {hub.url} cannot be reached: {hub.failure}. {fix}, or use local copies."
         findings.append(Finding("HF_ENDPOINT", "problem", text))
     elif hub.asked:
         findings.append(Finding("HF_ENDPOINT", "ok", f"{hub.url} answers"))
@@ -208,8 +235,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(
             f"--{role}-devices", metavar="LIST", help="one for each rank, such as 0,1 or cpu"
         )
-    parser.add_argument("--dtype", default="auto", help="float32 doubles the memory needed")
-    parser.add_argument("--port", type=int, default=8000, metavar="P", help="of the API")
+    dtype = one_of("auto", "bfloat16", "float16", "float32", half="float16", float="float32")
+    parser.add_argument("--dtype", type=dtype, default="auto", help="float32 needs twice as much")
+    parser.add_argument(
+        "--port", type=int, default=DEFAULT_API_PORT, metavar="P", help="of the API"
+    )
     parser.add_argument("--afd-port", type=int, default=DEFAULT_PORT, metavar="P", help="of FFN 0")
     parser.add_argument("--gsm8k", action="store_true", help="also check lm-eval and its data")
     parser.add_argument("--json", action="store_true", help="print JSON instead of text")

@@ -6,10 +6,13 @@ import os
 import re
 import urllib.error
 import urllib.request
+from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from afdserve.errors import ConfigError
+from afdserve.launch.commands import has_flag
 
 DEFAULT_HUB = "https://huggingface.co"
 HUB_TIMEOUT_S = 10.0
@@ -52,6 +55,35 @@ def weight_files(folder: Path) -> list[Path]:
             return []
         files = list(folder.glob("*.safetensors")) or list(folder.glob("*.bin"))
     return files if all(file.is_file() for file in files) else []
+
+
+def read_model_config(path: Path) -> dict[str, Any]:
+    try:
+        config = json.loads(path.read_bytes())
+        return {**config, **(config.get("text_config") or {})}
+    except (OSError, ValueError, TypeError) as error:
+        raise ConfigError(f"Cannot read {path} ({error}). Give a model's config.json.") from None
+
+
+def has_experts(config: dict[str, Any]) -> bool:
+    """Going by the names of its keys, at any depth."""
+    return any(
+        has_experts(value) if isinstance(value, dict) else "expert" in key and bool(value)
+        for key, value in config.items()
+    )
+
+
+def check_model_path(model: str, flags: Sequence[str]) -> None:
+    """Refuse at once a path that vLLM would take many seconds to refuse."""
+    folder = Path(model)
+    if model.startswith(("/", "./", "../", "~")) and not folder.exists():
+        raise ConfigError(f"{model} does not exist. Give a model's folder, or its name on the hub.")
+    if not folder.is_dir() or has_flag(flags, "--hf-config-path", "--config-format"):
+        return
+    if (folder / "config.json").exists():
+        read_model_config(folder / "config.json")
+    elif not (folder / "params.json").exists():
+        raise ConfigError(f"{model} has no config.json. Give the folder that holds the model.")
 
 
 def local_model(model: str) -> Path | None:

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from importlib.metadata import entry_points
 from typing import Any
 
-from afdserve.config import AfdConfig
+from afdserve.config import DEFAULT_API_PORT, AfdConfig
 from afdserve.errors import ConfigError
 from afdserve.logs import log
 
@@ -44,6 +44,10 @@ def without_flags(arguments: Sequence[str], flags: Sequence[str]) -> list[str]:
     return kept
 
 
+def has_flag(arguments: Sequence[str], *flags: str) -> bool:
+    return without_flags(arguments, flags) != list(arguments)
+
+
 def ffn_host_command(args: argparse.Namespace, config: AfdConfig, written: list[str]) -> list[str]:
     """The `afd serve` that does what `vllm serve WRITTEN` with the role "ffn" asks for.
 
@@ -52,7 +56,10 @@ def ffn_host_command(args: argparse.Namespace, config: AfdConfig, written: list[
     tensor = args.tensor_parallel_size
     devices = args.data_parallel_size * tensor
     if config.num_ffn_ranks is None and devices % config.ffn_replicas and devices > 1:
-        raise ConfigError(f"{devices} devices do not divide into {config.ffn_replicas} replicas.")
+        raise ConfigError(
+            f"{devices} devices do not divide into {config.ffn_replicas} replicas. Change DP, TP "
+            "or ffn_replicas."
+        )
     shards = config.num_ffn_ranks or (len(config.ffn_endpoints) or devices) // config.ffn_replicas
     settings = {**args.additional_config["afd"], "num_ffn_ranks": max(shards, 1)}
     if not config.ffn_ranks and args.data_parallel_size_local is not None:
@@ -68,7 +75,7 @@ def ffn_host_command(args: argparse.Namespace, config: AfdConfig, written: list[
     if rest[:1] == [model]:
         del rest[0]
     # Both roles default to port 8000, so the FFN side takes a port only when it is given one.
-    given_port = args.port != 8000 or without_flags(written, ["--port"]) != written
+    given_port = args.port != DEFAULT_API_PORT or has_flag(written, "--port")
     health = ["--port", str(args.port), "--host", args.host or "0.0.0.0"] if given_port else []
     return [
         *AFD, "serve", model, "--attention", "0", *health,

@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from afdserve.config import CPU, AfdConfig, Device, Endpoint, parse_config
+from afdserve.config import CPU, DEFAULT_API_PORT, AfdConfig, Device, Endpoint, parse_config
 from afdserve.devices import Accelerators, check_devices, cpu_environment, nccl_on_one_card
 from afdserve.errors import ConfigError
-from afdserve.launch.commands import AFD, VLLM, additional_config, without_flags
+from afdserve.launch.commands import AFD, VLLM, additional_config, has_flag
 from afdserve.logs import log
 
 DRAIN_S = 2
@@ -53,6 +53,11 @@ class Deployment:
     """`/health` and `/metrics` of this host's FFN ranks."""
     drain_s: int
 
+    @property
+    def tls(self) -> bool:
+        """Of the API."""
+        return self.attention is not None and has_flag(self.attention.command, "--ssl-certfile")
+
 
 def _attention_ranks(wishes: Wishes, config: AfdConfig) -> int:
     tensor = wishes.tensor_parallel
@@ -60,6 +65,11 @@ def _attention_ranks(wishes: Wishes, config: AfdConfig) -> int:
     engines = wishes.data_parallel if engines is None else engines
     implied = None if engines is None else engines * tensor
     ranks = wishes.attention
+    if implied == 0:
+        raise ConfigError(
+            "With --data-parallel-size-local 0 this host has no attention rank. For FFN ranks "
+            "alone use --attention 0; for a front end alone, `vllm serve`."
+        )
     if ranks is None:
         listed = len(config.attention_devices) if len(config.attention_devices) > 1 else 0
         ranks = implied or listed or config.num_attention_ranks or tensor
@@ -94,9 +104,8 @@ def _devices(
 def plan_deployment(wishes: Wishes, found: Accelerators) -> Deployment:
     settings = {key: value for key, value in wishes.settings.items() if "role" not in key}
     config = parse_config(settings)
-    if wishes.starts_ffn and config.num_ffn_ranks is None:
-        listed = len(config.ffn_endpoints) or len(config.ffn_devices)
-        settings["num_ffn_ranks"] = max(listed // config.ffn_replicas, 1)
+    if wishes.starts_ffn:
+        settings["num_ffn_ranks"] = config.shards()
         config = parse_config(settings)
     total = len(config.endpoints())
     ffn_ranks = list(dict.fromkeys(config.ffn_ranks or range(total))) if wishes.starts_ffn else []
@@ -149,7 +158,7 @@ def plan_deployment(wishes: Wishes, found: Accelerators) -> Deployment:
         for rank, device in zip(ffn_ranks, ffn_devices, strict=True)
     }  # fmt: skip
     has_api = ranks and "--headless" not in wishes.vllm_flags
-    http = Endpoint(wishes.host, wishes.port or 8000) if has_api else None
+    http = Endpoint(wishes.host, wishes.port or DEFAULT_API_PORT) if has_api else None
     attention = None
     if ranks:
         flags = [*wishes.vllm_flags, "--tensor-parallel-size", str(wishes.tensor_parallel)]
@@ -159,7 +168,7 @@ def plan_deployment(wishes: Wishes, found: Accelerators) -> Deployment:
             flags += ["--data-parallel-size-local", str(wishes.data_parallel_local)]
         if http is not None:
             flags += ["--host", http.host, "--port", str(http.port)]
-            if CPU in attention_devices and without_flags(flags, ["--api-server-count"]) == flags:
+            if CPU in attention_devices and not has_flag(flags, "--api-server-count"):
                 flags += ["--api-server-count", "1"]
         counted = max(engines * wishes.tensor_parallel, config.num_attention_ranks or 0)
         command = [*VLLM, "serve", wishes.model, *flags]

@@ -17,6 +17,7 @@ from afdserve.devices import (
 from afdserve.errors import AfdError, ConfigError, report
 from afdserve.health import serve_health
 from afdserve.launch.commands import plugin_environment
+from afdserve.logs import log
 from afdserve.status import merge
 from afdserve.vllm_plugin.compat import check_version, importing_vllm
 
@@ -28,8 +29,10 @@ def run_ffn_rank(
     if rank >= len(config.endpoints()):
         raise ConfigError(
             f"--rank {rank} is beyond the {len(config.endpoints())} FFN ranks. Ranks count from "
-            "0; give their number with --ffn."
+            "0, and there are --ffn times --ffn-replicas of them."
         )
+    for note in config.notes:
+        log.warning(note)
     found = find_accelerators()
     if device is None:
         device = rank % found.count if found.count else CPU
@@ -50,7 +53,7 @@ def run_ffn_rank(
     except AfdError as error:
         status = report(error)
     except SystemExit as wish:
-        status = wish.code if isinstance(wish.code, int) else 1
+        status = report(AfdError(wish.code)) if isinstance(wish.code, str) else wish.code or 0
     except Exception:
         traceback.print_exc()
     finally:

@@ -103,10 +103,8 @@ class Launcher:
         http, attention = self._deployment.http, self._deployment.attention
         ffn = self.ffn_status().of("ffn")
         names = [f"ffn {entry['rank']}" for entry in ffn if entry["state"] != "ready"]
-        if attention and http:
-            tls = any(word.startswith("--ssl-certfile") for word in attention.command)
-            if not answers_health(http, tls=tls):
-                names.append(attention.name)
+        if attention and http and not answers_health(http, tls=self._deployment.tls):
+            names.append(attention.name)
         return names
 
     def wait_until_ready(self, stopping: Callable[[], object]) -> None:
@@ -130,9 +128,10 @@ class Launcher:
             _say(f"afd: ready after {seconds:.0f} s. Ctrl-C stops it.")
             return
         body = json.dumps({"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 40})
+        scheme = "https" if deployment.tls else "http"
         _say(
             f"\nafd: serving {deployment.model} after {seconds:.0f} s. Ctrl-C stops it. Try:\n\n"
-            f"  curl http://{_dialable(deployment.http)}/v1/chat/completions "
+            f"  curl {scheme}://{_dialable(deployment.http)}/v1/chat/completions "
             f"-H 'Content-Type: application/json' -d {shlex.quote(body)}\n"
         )
 

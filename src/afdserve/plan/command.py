@@ -5,6 +5,7 @@ import dataclasses
 import json
 import shlex
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -58,9 +59,18 @@ def verdict(split: list[Layout], plain: list[Layout]) -> tuple[str, Layout | Non
     )
 
 
-def _launch_line(args: argparse.Namespace, layout: Layout) -> str:
-    command, model = "afd" if layout.ffn else "vllm", shlex.quote(model_source(args.model))
-    return f"{command} serve {model} {layout.flags} --max-num-seqs {layout.batch}"
+def _launch_line(model: str, config: dict[str, Any], layout: Layout) -> str:
+    command, source = "afd" if layout.ffn else "vllm", shlex.quote(model_source(model) or "MODEL")
+    text_only = " --language-model-only" * ("vision_config" in config)
+    return f"{command} serve {source} {layout.flags} --max-num-seqs {layout.batch}{text_only}"
+
+
+def _launch_notes(args: argparse.Namespace, layout: Layout) -> Iterator[str]:
+    if layout.servers > 1:
+        yield f"Start {layout.servers} such servers, each on GPUs of its own, behind a balancer."
+    if args.gpus // layout.servers > args.gpus_per_host:
+        guide = "docs/connectors.md shows" if layout.ffn else "vLLM's manual shows"
+        yield f"Spread a server's ranks over the hosts as {guide}."
 
 
 def _print_table(layouts: list[Layout]) -> None:
@@ -123,13 +133,19 @@ def _fitted(costs: Costs, paths: list[Path]) -> tuple[Costs, dict[str, Any]]:
 def run(args: argparse.Namespace) -> int:
     """Returns 1 if nothing fits."""
     _check(args)
-    shape = shape_of(read_config(args.model))
+    config = read_config(args.model)
+    shape, positions = shape_of(config), config.get("max_position_embeddings")
+    if isinstance(positions, int) and args.context > positions:
+        print(
+            f"afd: warning: --context is beyond the {positions} positions in config.json.",
+            file=sys.stderr,
+        )
     costs = Costs(shape, GPUS[args.gpu], args.context, args.gpus_per_host, args.network_gbps)
     costs, fitted = _fitted(costs, args.profile) if args.profile else (costs, None)
     search = Search(costs, args.gpus, args.tpot_ms / 1000)
     split, plain = search.split(), search.plain()
     sentence, best = verdict(split, plain)
-    launch = best and _launch_line(args, best)
+    launch = best and _launch_line(args.model, config, best)
     gpu = fitted["gpu"] if fitted else args.gpu.upper()
     title = f"{args.gpus} x {gpu}, context {args.context}, {args.tpot_ms:g} ms a token"
     if args.plot is not None:
@@ -153,6 +169,6 @@ def run(args: argparse.Namespace) -> int:
     print(f"\n{sentence}")
     if best is not None:
         print(f"\n  {launch}")
-        if best.ffn and args.gpus > args.gpus_per_host:
-            print("\nSpread those ranks over the hosts as docs/connectors.md shows.")
+        for note in _launch_notes(args, best):
+            print(f"\n{note}")
     return int(best is None)

@@ -29,6 +29,8 @@ class Layout(NamedTuple):
     ffn_gib: float
     bottleneck: str
     batch_limit: str
+    servers: int = 1
+    """How many are started with `flags`."""
 
 
 class Search(NamedTuple):
@@ -87,7 +89,8 @@ class Search(NamedTuple):
         flags = f"--tensor-parallel-size {tp}"
         flags += f" --data-parallel-size {engines} --enable-expert-parallel" * (engines > 1)
         weights = costs.dense_bytes(tp) + costs.expert_bytes(held)
-        return self._fill(name, flags, step, tp, weights, 0, False)
+        for layout in self._fill(name, flags, step, tp, weights, 0, False):
+            yield layout._replace(servers=self.gpus // group)
 
     def split(self) -> list[Layout]:
         """The best layout for each A:F ratio, with and without overlap. Best first."""

@@ -1,13 +1,19 @@
 """The sizes of a model that decide its memory and speed, read from its config.json."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from afdserve.doctor.sources import has_experts, read_model_config
 from afdserve.errors import ConfigError
 
 ACTIVATION_BYTES = 2
+LAYER_TYPES = ("full_attention", "linear_attention")
+UNMODELLED = (
+    "attn_layer_period", "expert_layer_period", "hybrid_override_pattern", "moe_layer_interval",
+    "interleave_moe_layer_step", "moe_layer_freq", "ffn_config", "zero_expert_num",
+)  # fmt: skip
+"""Keys that lay a model out in a way that `shape_of` cannot follow, unless they are 0 or 1."""
 
 
 @dataclass(frozen=True)
@@ -41,9 +47,11 @@ class Shape:
         return 3 * self.hidden * self.expert_width
 
 
-def model_source(model: str) -> str:
-    """What vLLM takes for the `model` that `read_config` took."""
-    return str(Path(model).parent) if Path(model).is_file() else model
+def model_source(model: str) -> str | None:
+    """What vLLM takes for the `model` that `read_config` took. It reads no file of another name."""
+    if not (path := Path(model)).is_file():
+        return model
+    return str(path.parent) if path.name == "config.json" else None
 
 
 def read_config(model: str) -> dict[str, Any]:
@@ -59,11 +67,7 @@ def read_config(model: str) -> dict[str, Any]:
                 f"{model} is no file or folder, and the hub did not give its config.json "
                 f"({type(error).__name__}). Check the name, or download that file."
             ) from None
-    try:
-        config = json.loads(path.read_bytes())
-        return {**config, **(config.get("text_config") or {})}
-    except (OSError, ValueError, TypeError) as error:
-        raise ConfigError(f"Cannot read {path} ({error}). Give a model's config.json.") from None
+    return read_model_config(path)
 
 
 class _Fields:
@@ -110,31 +114,46 @@ def _weight_bytes(config: dict[str, Any]) -> float:
     quantization = config.get("quantization_config")
     if not quantization:
         return 2.0
-    if quantization.get("quant_method") == "fp8":
+    method = quantization.get("quant_method") if isinstance(quantization, dict) else quantization
+    if method == "fp8":
         return 1.0
     raise ConfigError(
-        f"The planner knows 16-bit and FP8 weights, not {quantization.get('quant_method')}. "
+        f"The planner knows 16-bit and FP8 weights, not {method}. "
         "Plan with such a checkpoint's config.json."
     )
 
 
+def _expert_layers(config: dict[str, Any], layers: int) -> int:
+    get = _Fields(config)
+    first = get("first_k_dense_replace", "num_dense_layers", "moe_layer_start_index", default=0)
+    every, dense = get("decoder_sparse_step", default=1), set(config.get("mlp_only_layers") or [])
+    dense |= {i for i, kind in enumerate(config.get("mlp_layer_types") or []) if kind == "dense"}
+    if count := sum((i + 1) % every == 0 and i not in dense for i in range(first, layers)):
+        return count
+    raise ConfigError("By its config.json no layer of this model has experts. Use plain vLLM.")
+
+
 def shape_of(config: dict[str, Any]) -> Shape:
     get = _Fields(config)
-    experts = get("n_routed_experts", "num_experts", "num_local_experts", default=0)
-    if not experts:
+    if not has_experts(config):
         raise ConfigError("This is a dense model: it has no experts to split off. Use plain vLLM.")
-    hidden, layers = get("hidden_size"), get("num_hidden_layers")
     kinds = config.get("layer_types") or []
-    if unknown := set(kinds) - {"full_attention", "linear_attention"}:
-        raise ConfigError(f"The planner has no model of {', '.join(sorted(unknown))} layers.")
-    linear = kinds.count("linear_attention")
-    first, every = get("first_k_dense_replace", default=0), get("decoder_sparse_step", default=1)
-    dense_only = config.get("mlp_only_layers") or []
-    expert_layers = sum((i + 1) % every == 0 and i not in dense_only for i in range(first, layers))
+    unknown = [f"{kind} layers" for kind in kinds if kind not in LAYER_TYPES]
+    if unknown := unknown + [key for key in UNMODELLED if config.get(key) not in (None, 0, 1)]:
+        raise ConfigError(
+            f"The planner has no model of {unknown[0]}. Measure this one with `afd bench serve`."
+        )
+    experts = get("num_experts", "n_routed_experts", "num_local_experts", "moe_num_experts")
+    hidden, layers = get("hidden_size"), get("num_hidden_layers")
+    if (top_k := get("num_experts_per_tok", "moe_k")) > experts:
+        raise ConfigError(f"config.json sends a token to {top_k} of {experts} experts. Correct it.")
+    linear, expert_layers = kinds.count("linear_attention"), _expert_layers(config, layers)
 
     width = get("moe_intermediate_size", "intermediate_size")
-    shared = get("shared_expert_intermediate_size", default=0)
-    shared += width * get("n_shared_experts", default=0)
+    count = get("n_shared_experts", "num_shared_experts", "moe_num_shared_experts", default=0)
+    shared = get(
+        "shared_expert_intermediate_size", "shared_intermediate_size", default=count * width
+    )
     attention, *cache = _attention(get, bool(config.get("attn_output_gate")))
     linear_parameters, state = _linear_attention(get) if linear else (0, 0)
     dense = (layers - linear) * attention + linear * linear_parameters
@@ -147,7 +166,7 @@ def shape_of(config: dict[str, Any]) -> Shape:
         full_layers=layers - linear,
         expert_layers=expert_layers,
         experts=experts,
-        top_k=get("num_experts_per_tok"),
+        top_k=top_k,
         expert_width=width,
         dense_parameters=dense,
         embedding_parameters=hidden * get("vocab_size"),

@@ -1,10 +1,13 @@
 """Brings up as much of vLLM as an FFN rank needs, and makes the rank's executor."""
 
 import contextlib
+import difflib
 import gc
 import os
+import re
 import time
 from collections.abc import Callable, Iterator
+from typing import NoReturn
 
 import torch
 import torch.distributed as dist
@@ -15,6 +18,7 @@ from vllm.platforms import current_platform
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.v1.worker.workspace import init_workspace_manager, lock_workspace
 
+from afdserve.cli import SETTING_FLAGS
 from afdserve.config import CPU, Device
 from afdserve.errors import ConfigError
 from afdserve.exchange.messages import Identity
@@ -33,11 +37,22 @@ MODEL_ARGUMENTS = (
     "moe_backend", "gdn_prefill_backend", "max_model_len",
 )  # fmt: skip
 """The flags that decide what the experts are. Of the others, an FFN rank reads only speculation."""
+MOE_BACKENDS = {None: "triton", "fp8": "triton", "mxfp4": "marlin", "gpt_oss_mxfp4": "marlin"}
+"""By quantisation, a kernel that leaves routing to us and takes a map of the experts held."""
+
+
+class _Parser(FlexibleArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        if unknown := re.match(r"unrecognized arguments: (-[\w-]+)", message):
+            known = [*self._option_string_actions, *SETTING_FLAGS, "--attention", "--ffn"]
+            nearest = difflib.get_close_matches(unknown[1], known, n=1)
+            message += f" (did you mean {nearest[0]}?)" if nearest else ""
+        raise ConfigError(f"{message}. See `afd serve --help` and `vllm serve --help`.")
 
 
 def ffn_config(arguments: list[str], shards: int) -> VllmConfig:
     """`arguments` are those of `vllm serve`, so both roles can be given the same."""
-    parsed = moved.serve_parser(FlexibleArgumentParser(prog="afd ffn")).parse_args(arguments)
+    parsed = moved.serve_parser(_Parser(prog="afd ffn")).parse_args(arguments)
     parsed.model = parsed.model_tag or parsed.model
     given = AsyncEngineArgs.from_cli_args(parsed)
     refuse_unsupported(given)
@@ -46,7 +61,15 @@ def ffn_config(arguments: list[str], shards: int) -> VllmConfig:
         enforce_eager=True,
         max_num_batched_tokens=MAX_BATCH_TOKENS,
     )
-    vllm_config = args.create_engine_config()
+    try:
+        vllm_config = args.create_engine_config()
+    except (OSError, ValueError) as error:
+        log.debug("vLLM's traceback:", exc_info=True)
+        # Pydantic adds every argument of the configuration, in brackets.
+        reason = " ".join(str(error).split(" [type=")[0].split()).rstrip(".")
+        raise ConfigError(
+            f"vLLM cannot set up {args.model}: {reason}. Check the model's name and flags."
+        ) from None
     check_model(vllm_config, shards)
     # Added after validation, since this rank's platform need not be able to speculate.
     for key in ("draft_tensor_parallel_size", "draft-tensor-parallel-size"):
@@ -55,9 +78,8 @@ def ffn_config(arguments: list[str], shards: int) -> VllmConfig:
         vllm_config.model_config, vllm_config.parallel_config
     )
     kernels = vllm_config.kernel_config
-    is_open = kernels.moe_backend == "auto" and not current_platform.is_cpu()
-    if is_open and vllm_config.model_config.quantization in (None, "fp8"):
-        kernels.moe_backend = "triton"  # It takes a map of the experts held; not every kernel does.
+    if kernels.moe_backend == "auto" and not current_platform.is_cpu():
+        kernels.moe_backend = MOE_BACKENDS.get(vllm_config.model_config.quantization, "auto")
     return vllm_config
 
 

@@ -77,7 +77,7 @@ def gsm8k_dir(tmp_path):
 def model_dir(tmp_path):
     folder = tmp_path / "model"
     folder.mkdir()
-    (folder / "config.json").write_text("{}")
+    (folder / "config.json").write_text('{"num_experts": 8}')
     (folder / "model.safetensors").write_bytes(bytes(1000))
     return folder
 

@@ -11,6 +11,7 @@ from afdserve.devices import Accelerators
 from afdserve.doctor import GIB, Needs, host, sources
 from afdserve.doctor.host import Hardware
 from afdserve.errors import ConfigError
+from afdserve.ports import free_ports
 
 
 @pytest.fixture
@@ -95,6 +96,16 @@ def test_a_checkpoint_that_lacks_a_shard_is_not_a_model(model_dir):
     index = {"weight_map": {"a": "model.safetensors", "b": "second.safetensors"}}
     (model_dir / "model.safetensors.index.json").write_text(json.dumps(index))
     assert "all its weights" in problems("cpu", model=str(model_dir))["model"]
+
+
+def test_a_dense_or_damaged_config_and_a_port_wanted_twice_are_found(model_dir):
+    (model_dir / "config.json").write_text('{"hidden_size": 64}')
+    findings = doctor.examine(Needs("cpu", model=str(model_dir)))
+    assert [x.level for x in findings if "names no experts" in x.text] == ["warning"]
+    (model_dir / "config.json").write_text("{")
+    port = free_ports()
+    found = problems("cpu", model=str(model_dir), ports=[(port, "--port"), (port, "--afd-port")])
+    assert "Cannot read" in found["model"] and "both want" in found["ports"]
 
 
 def test_shards_without_their_index_are_not_a_model(model_dir):
