@@ -30,6 +30,12 @@ SPECULATION = {
     "mtp": {},
 }
 TRITON, MARLIN = ["--moe-backend", "triton"], ["--moe-backend", "marlin"]
+# gpt-oss's own reasoning parser needs tokens that the seeded tokenizer lacks.
+NO_HARMONY = [
+    "--reasoning-parser",
+    "granite",
+    "--structured-outputs-config.enable_in_reasoning=true",
+]
 # case: (its maker in variants.py with that one's arguments, flags for both, flags for plain vLLM)
 QUANTISED = {
     "fp8_block": (["fp8", "block"], [], TRITON),
@@ -40,7 +46,7 @@ QUANTISED = {
     "awq": (["int4", "awq"], [], []),
     "wna16": (["int4", "awq"], ["--quantization", "moe_wna16"], []),
     "gptq": (["int4", "gptq"], [], []),
-    "mxfp4": (["mxfp4"], [], MARLIN),
+    "mxfp4": (["mxfp4"], NO_HARMONY, MARLIN),
 }
 NEW_TOKENS = 8
 """Few, because FP8's rounding soon tips a near-tie, after which nothing is compared."""
@@ -123,9 +129,9 @@ def assert_drafts_match(case, plain, split):
         drafted = metric(servers, "spec_decode_num_draft_tokens_total")
         accepted = metric(servers, "spec_decode_num_accepted_tokens_total")
         print(f"RESULT {case}: accepted {accepted} of {drafted} draft tokens")
-        assert drafted > 30 and accepted > drafted / 3
+        assert accepted > 60  # Not a share: vLLM 0.35.0 drafts even where no n-gram matches.
         rates.append(accepted / drafted)
-    assert rates[1] == pytest.approx(rates[0], abs=0.15)
+    assert rates[1] == pytest.approx(rates[0], rel=0.2)
 
     status = split.status()
     steps, requests = status.of("attention")[0]["steps"], status.of("ffn")[0]["requests"]

@@ -48,4 +48,4 @@ def _fused(layer: ShardExperts) -> Any:
         return None
     if layer.moe_config.in_dtype not in (torch.bfloat16, torch.float16):
         return None
-    return FusedExperts(weights, layer.moe_config.num_experts, scales)
+    return FusedExperts(weights, layer.model_experts, scales)

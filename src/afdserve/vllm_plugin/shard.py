@@ -45,7 +45,8 @@ class ShardExperts(RoutedExperts):
     def __init__(
         self, layer_name: str, params_dtype: torch.dtype, moe_config: Any, *args: Any, **kwargs: Any
     ) -> None:
-        self.held = shard_experts(self.shard, self.shards, moe_config.num_experts)
+        self.model_experts = moe_config.num_experts
+        self.held = shard_experts(self.shard, self.shards, self.model_experts)
         self._loading = self.held
         moe_config.num_local_experts = len(self.held)
         sizes = moe_config.hidden_dim_unpadded, moe_config.intermediate_size_per_partition
@@ -67,7 +68,7 @@ class ShardExperts(RoutedExperts):
             if name.endswith("input_scale") and not hasattr(self.quant_method, "use_global_sf")
         ]
         for scale in self._input_scales:
-            scale.data = scale.new_ones(moe_config.num_experts, *scale.shape[1:])
+            scale.data = scale.new_ones(self.model_experts, *scale.shape[1:])
         for parameter in self.parameters(recurse=False):
             parameter.copy_ = functools.partial(self._copy_held, parameter.data)
         for parameter in with_own_loader(self):
@@ -181,7 +182,7 @@ class ShardExperts(RoutedExperts):
         for parameter in self.parameters(recurse=False):
             vars(parameter).pop("copy_", None)  # It would keep the weights alive after a repacking.
         count = len(self.held)
-        self.global_num_experts = count + 1
+        self.global_num_experts = self.moe_config.num_experts = count + 1
         self._expert_map = torch.tensor([*range(count), -1], dtype=torch.int32, device=self.home)
         self.quant_method.process_weights_after_loading(self)
         if self.home.type == "cuda":
