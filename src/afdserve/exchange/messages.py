@@ -12,7 +12,7 @@ import msgspec
 from afdserve.config import MAX_FFN_RANKS, MAX_LANE_TOKENS
 from afdserve.errors import ProtocolError
 
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2
 MAX_LANES_PER_PEER = 2
 MAX_LAYERS = 512
 
