@@ -13,6 +13,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from afdserve.launch.commands import AFD
+from tests.conftest import OLDER_VLLM
 from tests.e2e import parity
 from tests.integration.servers import Servers
 
@@ -129,7 +130,9 @@ def assert_drafts_match(case, plain, split):
         drafted = metric(servers, "spec_decode_num_draft_tokens_total")
         accepted = metric(servers, "spec_decode_num_accepted_tokens_total")
         print(f"RESULT {case}: accepted {accepted} of {drafted} draft tokens")
-        assert accepted > 60  # Not a share: vLLM 0.35.0 drafts even where no n-gram matches.
+        assert accepted > 60
+        if OLDER_VLLM or case != "ngram":  # vLLM 0.35.0 drafts even where no n-gram matches.
+            assert accepted > drafted / 3
         rates.append(accepted / drafted)
     assert rates[1] == pytest.approx(rates[0], rel=0.2)
 
