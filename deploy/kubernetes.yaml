@@ -78,6 +78,8 @@ spec:
           image: registry.example/afdserve
           command: [afd, serve, Qwen/Qwen3-30B-A3B, --ffn, "0", --host, 0.0.0.0, --enable-dbo,
                     --shutdown-timeout, "60",
+                    # As long as the FFN ranks' startup probe gives them to load.
+                    --additional-config, '{"afd": {"afd_process_group_timeout_s": 1800}}',
                     --ffn-endpoints, "afd-ffn-0.afd-ffn:1239,afd-ffn-1.afd-ffn:1239"]
           env:
             - name: AFD_TOKEN

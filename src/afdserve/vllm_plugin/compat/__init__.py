@@ -17,7 +17,7 @@ from afdserve.errors import ConfigError
 from afdserve.logs import log
 
 TESTED_VERSIONS = ("0.26.0", "0.35.0")
-"""The first is the one to recommend: it has also run on a GPU, and vllm-ascend needs it."""
+"""The first is the one to recommend: DBO on a GPU needs it, and so does vllm-ascend."""
 WARNED = "AFD_VERSION_WARNED"
 """Inherited by the processes of a server, so that only the first of them warns."""
 
