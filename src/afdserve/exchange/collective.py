@@ -19,7 +19,7 @@ from afdserve.exchange.groups import Pair
 from afdserve.exchange.inbox import Attachment, Inbox, Request, Station
 from afdserve.exchange.lane import CHECK_INTERVAL_S, Lane
 from afdserve.exchange.link import Link
-from afdserve.exchange.mailbox import Rows, dtype_of, row_bytes
+from afdserve.exchange.mailbox import Rows, dtype_of, routing_bytes, row_bytes
 from afdserve.exchange.messages import Answered, AttachCollective, Attached, Identity, Join, Post
 
 
@@ -33,7 +33,7 @@ class Packet(NamedTuple):
 
 
 def _packet_bytes(identity: Identity, tokens: int) -> int:
-    return tokens * (row_bytes(identity) + 8 * identity.top_k)
+    return tokens * (row_bytes(identity) + routing_bytes(identity))
 
 
 def _packet(buffer: torch.Tensor, identity: Identity, tokens: int) -> Packet:

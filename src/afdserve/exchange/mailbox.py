@@ -64,6 +64,11 @@ def row_bytes(identity: Identity) -> int:
     return identity.hidden_size * dtype_of(identity).itemsize
 
 
+def routing_bytes(identity: Identity) -> int:
+    """Of one token: an int32 id and a float32 weight for each of its experts."""
+    return 8 * identity.top_k
+
+
 def rows_needing(experts: range, ids: np.ndarray) -> np.ndarray:
     """For each row of `ids`, whether it names one of `experts`."""
     return np.asarray(((ids >= experts.start) & (ids < experts.stop)).any(1))
@@ -96,7 +101,7 @@ class Mailbox:
 
     @staticmethod
     def control_bytes(identity: Identity, tokens: int) -> int:
-        return ROUTING_AT + 8 * tokens * identity.top_k
+        return ROUTING_AT + tokens * routing_bytes(identity)
 
     @staticmethod
     def payload_bytes(identity: Identity, tokens: int, slots: int) -> int:

@@ -13,7 +13,7 @@ from afdserve.errors import ProtocolError
 from afdserve.exchange.channel import Channel
 from afdserve.exchange.fp8 import PackedRows
 from afdserve.exchange.inbox import Attachment, Inbox, Request, Station
-from afdserve.exchange.mailbox import Mailbox
+from afdserve.exchange.mailbox import Mailbox, routing_bytes
 from afdserve.exchange.messages import Answered, Attached, AttachNetwork, Post
 from afdserve.exchange.nixl_agent import Agent, memory_for
 from afdserve.exchange.route import CPU
@@ -35,7 +35,7 @@ class NetworkInbox(Inbox):
     def posted(self, post: Post) -> None:
         self.check(post.layer, post.tokens)
         top_k = self.station.identity.top_k
-        if len(post.routing) != 8 * post.tokens * top_k:
+        if len(post.routing) != post.tokens * routing_bytes(self.station.identity):
             raise ProtocolError(f"{len(post.routing)} bytes of routing for {post.tokens} tokens")
         ids, weights = np.frombuffer(post.routing, np.int32).reshape(2, post.tokens, top_k)
         self._ids[: post.tokens] = ids
