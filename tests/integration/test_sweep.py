@@ -45,10 +45,10 @@ def test_a_refusal_is_told_from_a_crash(tmp_path):
         assert caught.value.refusal == refusal
 
 
-@pytest.mark.slow
-def test_a_model_that_loads_its_experts_in_its_own_way_matches_on_two_shards(tmp_path):
-    name = "GptOssForCausalLM"
-    command = [sys.executable, "-m", "tests.sweep", name, "--results", tmp_path]
+def test_models_that_load_their_experts_or_routing_bias_their_own_way_match(tmp_path):
+    names = ["GptOssForCausalLM", "MiniMaxM2ForCausalLM"]
+    command = [sys.executable, "-m", "tests.sweep", *names, "--results", tmp_path]
     subprocess.run(command, cwd=ROOT, check=True)
-    row = json.loads((tmp_path / name / "result.json").read_text())
-    assert row["result"] == "matches" and row["from_transformers"] < 1e-3
+    for name in names:
+        row = json.loads((tmp_path / name / "result.json").read_text())
+        assert row["result"] == "matches" and row["from_transformers"] < 1e-3

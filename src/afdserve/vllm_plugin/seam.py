@@ -113,7 +113,7 @@ class RemoteExperts(RoutedExperts):
         with torch.device("meta"):
             super().__init__(*args, **kwargs)
         refuse_online_quantization(self)
-        for parameter in with_own_loader(self):
+        for parameter in with_own_loader(self, *args, *kwargs.values()):
             parameter.weight_loader = self.weight_loader
         self.moe_config.hidden_dim = self.moe_config.hidden_dim_unpadded
         del self.quant_method

@@ -71,7 +71,7 @@ class ShardExperts(RoutedExperts):
             scale.data = scale.new_ones(self.model_experts, *scale.shape[1:])
         for parameter in self.parameters(recurse=False):
             parameter.copy_ = functools.partial(self._copy_held, parameter.data)
-        for parameter in with_own_loader(self):
+        for parameter in with_own_loader(self, *args, *kwargs.values()):
             parameter.weight_loader = functools.partial(self._load_held, parameter.weight_loader)
 
     @contextlib.contextmanager

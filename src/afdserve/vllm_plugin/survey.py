@@ -90,12 +90,16 @@ def identify(vllm_config: VllmConfig, layers: list[Layer]) -> Identity:
     )
 
 
-def with_own_loader(layer: RoutedExperts) -> list[Any]:
-    """The parameters that the quantisation method loads itself, before or instead of the layer."""
+def with_own_loader(layer: RoutedExperts, *arguments: Any) -> list[Any]:
+    """The parameters that the quantisation method loads itself, before or instead of the layer.
+
+    Those among the `arguments` that built the layer, such as a routing bias, are the model's.
+    """
     return [
         parameter
         for parameter in layer.parameters(recurse=False)
         if getattr(parameter, "weight_loader", layer.weight_loader) != layer.weight_loader
+        and not any(parameter is argument for argument in arguments)
     ]
 
 
