@@ -5,12 +5,13 @@ Only the portable platform's worker uses this.
 
 import importlib
 import os
+from collections.abc import Callable
 from typing import Any
 
 from vllm.model_executor.layers import utils, vocab_parallel_embedding
 from vllm.model_executor.layers.mamba.ops.cpu import gdn_attention
 
-from afdserve.vllm_plugin.compat import cpu_batches, replace
+from afdserve.vllm_plugin.compat import cpu_batches, hook, replace, wrap
 from afdserve.vllm_plugin.compat.cpu_platform import STANDALONE_RUNNER
 from afdserve.vllm_plugin.cpu import speculation
 from afdserve.vllm_plugin.cpu.linear import prepare_linear
@@ -19,6 +20,16 @@ from afdserve.vllm_plugin.cpu.linear_attention import gated_delta_net
 if STANDALONE_RUNNER:
     # Set to anything, this lets workers share a NUMA node. At 0 it does nothing else.
     os.environ.setdefault("VLLM_CPU_SIM_MULTI_NUMA", "0")
+
+
+def _keep_routing_bias(
+    original: Callable[..., None], router: Any, *args: Any, **kwargs: Any
+) -> None:
+    """vLLM's CPU router ignores the bias of a softmax without groups, and applies it with one."""
+    original(router, *args, **kwargs)
+    biased_softmax = router.scoring_func == "softmax" and router.e_score_correction_bias is not None
+    if biased_softmax and not router.use_grouped_topk and router.custom_routing_function is None:
+        router.use_grouped_topk, router.num_expert_group, router.topk_group = True, 1, 1
 
 
 def install(runner: Any) -> None:
@@ -30,6 +41,8 @@ def install(runner: Any) -> None:
         compiled = importlib.import_module("vllm._cpu_ops")
         for name, function in cpu_batches.OPERATORS.items():
             replace(compiled, name, function)
+        routers = importlib.import_module("vllm.model_executor.layers.fused_moe.router.cpu_router")
+        wrap(hook(routers, "CPURouter"), "__init__", _keep_routing_bias)
         return
     rejection_sampler = importlib.import_module("vllm.v1.sample.rejection_sampler")
     replace(rejection_sampler, "rejection_sample", speculation.verify)
