@@ -131,6 +131,23 @@ def test_other_families_need_no_code_of_their_own(servers, checkpoint, family):
     servers.assert_every_rank_worked(1, 1, "local")
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "flags", "attention", "counter"),
+    [
+        ("qwen3_moe", DBO, 1, "split_steps"),
+        ("glm4_moe", DBO, 1, "split_steps"),
+        ("mixtral", ["--attention", 2, "-tp", 2], 2, "steps"),
+    ],
+)
+def test_vllms_transformers_back_end(servers, checkpoint, family, flags, attention, counter):
+    model = checkpoint(family)
+    servers.afd_serve(model, "--ffn", 2, "--model-impl", "transformers", *flags, *SMALL)
+    servers.assert_matches_transformers(model)
+    servers.assert_every_rank_worked(attention, 2, "local", counter)
+    assert servers.logged("Using Transformers modeling backend")
+
+
 @pytest.fixture(scope="module")
 def baseline(checkpoint):
     with Servers() as plain:

@@ -34,6 +34,17 @@ for name, arguments in json.loads(sys.argv[1]).items():
     except ConfigError as error:
         outcome = str(error)
     print("outcome", json.dumps([name, outcome]))
+
+import torch
+from afdserve.vllm_plugin.compat.opaque_moe import make_opaque
+from vllm.model_executor.models.transformers.moe import TransformersMoERunner
+
+runner = object.__new__(TransformersMoERunner)
+torch.nn.Module.__init__(runner)
+try:
+    make_opaque(runner, captured=True)
+except ConfigError as error:
+    print("outcome", json.dumps(["nested op", str(error)]))
 """
 AFD = {"additional_config": {"afd": {}}}
 CASES = {
@@ -88,6 +99,10 @@ def outcomes(checkpoint, tmp_path_factory):
 @pytest.mark.parametrize("name", CASES)
 def test_configuration(outcomes, name):
     assert CASES[name][1] in outcomes[name]
+
+
+def test_graphs_that_cannot_be_split_at_the_experts(outcomes):
+    assert "Add --enforce-eager" in outcomes["nested op"]
 
 
 def refusal(model, *flags):

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from afdserve.errors import ConfigError
+from tests.conftest import OLDER_VLLM
 from tests.sweep import table
 from tests.sweep.forks import Failure, Fork, call
 
@@ -45,8 +46,9 @@ def test_a_refusal_is_told_from_a_crash(tmp_path):
         assert caught.value.refusal == refusal
 
 
-def test_models_that_load_their_experts_or_routing_bias_their_own_way_match(tmp_path):
-    names = ["GptOssForCausalLM", "MiniMaxM2ForCausalLM"]
+def test_models_that_load_or_route_their_own_way_match(tmp_path):
+    names = ["GptOssForCausalLM", "MiniMaxM2ForCausalLM", "Ernie4_5_MoeForCausalLM"]
+    names += ["OlmoeForCausalLM"] * (not OLDER_VLLM)  # Served by the Transformers back end.
     command = [sys.executable, "-m", "tests.sweep", *names, "--results", tmp_path]
     subprocess.run(command, cwd=ROOT, check=True)
     for name in names:

@@ -42,6 +42,7 @@ def sections(*sizes):
 
 
 PARTICULAR = {
+    "afmoe": {"score_func": "sigmoid", "route_norm": True, "n_group": 1, "topk_group": 1},
     "axk1": {**LATENT, **BIASED, "first_k_dense_replace": 0},
     "cohere2_moe": {"tie_word_embeddings": True, "logit_scale": 0.2},
     "dbrx": {
@@ -65,7 +66,9 @@ PARTICULAR = {
         "moe_intermediate_size": 64, "use_mixed_mlp_moe": True, "num_shared_expert": 1,
         "use_qk_norm": True,
     },
-    "hy_v3": {"expert_hidden_dim": 32, "first_k_dense_replace": 1},
+    "hy_v3": {
+        "expert_hidden_dim": 32, "first_k_dense_replace": 1, "route_norm": True, "qk_norm": True,
+    },
     "jamba": {"attn_layer_period": 1, "attn_layer_offset": 0},
     "kimi_linear": {**LATENT, "q_lora_rank": None, "mla_use_nope": True},
     "laguna": {"partial_rotary_factor": 0.5},
@@ -90,6 +93,7 @@ PARTICULAR = {
     },
     "phimoe": {"attention_bias": True, "lm_head_bias": True},
     "qwen3_5_moe": {**LINEAR, "head_dim": 256},
+    "qwen3_5_moe_text": {**LINEAR, "head_dim": 256},
     "qwen3_next": LINEAR,
     "qwen3_vl_moe": {**sections(6, 5, 5), "norm_topk_prob": True},
 }  # fmt: skip

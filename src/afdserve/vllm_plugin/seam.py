@@ -20,11 +20,13 @@ from afdserve.exchange.client import Exchange
 from afdserve.vllm_plugin.micro_batches import Turns
 from afdserve.vllm_plugin.survey import refuse_online_quantization, with_own_loader
 
+LOADING_METHODS = {"weight_loader", "load_weights", "get_expert_mapping"}
+
 
 def _only_loads_differently(kind: type) -> bool:
     methods = [name for name, value in vars(kind).items() if hasattr(value, "__get__")]
     helpers = [name for name in methods if name[0] == "_" and not hasattr(RoutedExperts, name)]
-    return set(methods) - set(helpers) == {"weight_loader"}
+    return set(methods) - set(helpers) <= LOADING_METHODS
 
 
 def replace_routed_experts(replacement: type[RoutedExperts], model_config: ModelConfig) -> None:

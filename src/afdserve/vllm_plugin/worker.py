@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from vllm.config import CompilationMode
+from vllm.config import CompilationMode, CUDAGraphMode
 from vllm.utils.import_utils import resolve_obj_by_qualname
 from vllm.v1.outputs import AsyncModelRunnerOutput
 
@@ -112,7 +112,8 @@ class AttentionWorker(Base):
             ascend.restore_seam(model)
         outside_graphs = self.afd_config.connector == "collective" or self.device.type == "cpu"
         if outside_graphs and self.compilation_config.mode != CompilationMode.NONE:
-            make_opaque(model)
+            graphs = self.compilation_config.cudagraph_mode != CUDAGraphMode.NONE
+            make_opaque(model, captured=graphs and self.device.type != "cpu")
         if not draft:
             self._afd_dial()
 

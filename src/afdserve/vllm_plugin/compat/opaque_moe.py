@@ -11,6 +11,7 @@ from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.utils.torch_utils import LayerNameType, _resolve_layer_name, direct_register_custom_op
 
+from afdserve.errors import ConfigError
 from afdserve.vllm_plugin.compat import hook
 
 OP_NAME = "afd_moe"
@@ -65,8 +66,15 @@ def _shared_and_routed(
     return shared, out
 
 
-def make_opaque(model: nn.Module) -> None:
+def make_opaque(model: nn.Module, *, captured: bool = False) -> None:
+    """`captured` says that the pieces between the ops become device graphs."""
     for runner in model.modules():
+        if captured and type(runner).__name__ == "TransformersMoERunner":
+            raise ConfigError(
+                "vLLM's Transformers back end wraps this model's experts in an op of its own, so "
+                "the collective connector cannot stay outside graphs. Add --enforce-eager, or use "
+                "another --connector."
+            )
         if isinstance(runner, MoERunner):
             hook(runner, "_forward_entry")
             runner._forward_entry = _routed if runner.shared_experts is None else _shared_and_routed
