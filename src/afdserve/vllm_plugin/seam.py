@@ -26,7 +26,8 @@ LOADING_METHODS = {"weight_loader", "load_weights", "get_expert_mapping"}
 def _only_loads_differently(kind: type) -> bool:
     methods = [name for name, value in vars(kind).items() if hasattr(value, "__get__")]
     helpers = [name for name in methods if name[0] == "_" and not hasattr(RoutedExperts, name)]
-    return set(methods) - set(helpers) <= LOADING_METHODS
+    own = set(methods) - set(helpers)
+    return bool(own) and own <= LOADING_METHODS  # Those registered below have no methods.
 
 
 def replace_routed_experts(replacement: type[RoutedExperts], model_config: ModelConfig) -> None:
