@@ -115,15 +115,23 @@ def refusal(model, *flags):
 
 
 def test_a_model_whose_experts_escape_the_seam(tmp_path):
-    AutoConfig.for_model(
-        "dbrx", architectures=["DbrxForCausalLM"], d_model=128, n_heads=4, n_layers=1,
-        max_seq_len=128, vocab_size=64, num_local_experts=4,
-        attn_config={"kv_n_heads": 2, "rope_theta": 10000, "clip_qkv": 8},
-        ffn_config={"moe_num_experts": 4, "moe_top_k": 2, "ffn_hidden_size": 32},
-    ).save_pretrained(tmp_path)  # fmt: skip
+    if OLDER_VLLM:
+        flags, how = [], "its own DbrxExperts"
+        config = AutoConfig.for_model(
+            "dbrx", architectures=["DbrxForCausalLM"], d_model=128, n_heads=4, n_layers=1,
+            max_seq_len=128, vocab_size=64, num_local_experts=4,
+            attn_config={"kv_n_heads": 2, "rope_theta": 10000, "clip_qkv": 8},
+            ffn_config={"moe_num_experts": 4, "moe_top_k": 2, "ffn_hidden_size": 32},
+        )  # fmt: skip
+    else:  # It has no DBRX. Its Transformers back end leaves gpt-oss's experts as they are.
+        flags, how = ["--model-impl", "transformers"], "code of its own"
+        config = AutoConfig.for_model(
+            "gpt_oss", architectures=["GptOssForCausalLM"], num_local_experts=4, **COMMON, **SMALL
+        )
+    config.save_pretrained(tmp_path)
     save_file({"unused": torch.zeros(1)}, tmp_path / "model.safetensors")
-    error, loaded = refusal(tmp_path)
-    assert "DbrxExperts" in error and "cannot be split off" in error and not loaded
+    error, loaded = refusal(tmp_path, *flags)
+    assert how in error and "cannot be split off" in error and not loaded
 
 
 @pytest.mark.parametrize(
