@@ -62,12 +62,16 @@ class Exchange:
         self._shards = config.num_ffn_ranks
         self._reached: dict[Link, str] = {}
         """The `local_address`, unique to a process, at which each link last arrived."""
+        self._serving: set[Link] = set()
+        """The links whose slots name their shard, which alone may be routed to."""
         self._failure: str | None = None
         self._lock = threading.Lock()
         self._doorbells: list[Doorbell] = []
         self._asleep: set[tuple[int, int, int]] = set()
         self._watcher = threading.Thread(target=self._watch, name="afd-watch", daemon=True)
         self.links = [Link(self, *numbered) for numbered in enumerate(config.endpoints())]
+        for link in self.links:
+            link.start()
 
     def connect(self) -> None:
         """Wait until every shard is served, within `afd_process_group_timeout_s`."""
@@ -93,6 +97,7 @@ class Exchange:
             if not self.config.ffn_endpoints:
                 for rank in range(len(self.links), shards * self.config.ffn_replicas):
                     self.links.append(Link(self, rank, self.config.endpoint(rank)))
+                    self.links[-1].start()
             # Read once, since the links' threads go on meanwhile.
             serving = {x: w.shard for x in self.links if serves(x) and (w := x.welcome)}
             served = set(serving.values())
@@ -299,13 +304,17 @@ class Exchange:
         )  # fmt: skip
         if self.config.async_mode and link.welcome.mode != "async":
             log.warning('%s is not in async mode. Set "async" on the FFN ranks too.', link)
-        for box, _ in self.mailboxes:
-            if box.holds[link.slot] != link.welcome.shard:
-                box.stamp[link.slot] = 0
-                box.holds[link.slot] = link.welcome.shard
+        with self._lock:
+            for box, _ in self.mailboxes:
+                if box.holds[link.slot] != link.welcome.shard:
+                    box.stamp[link.slot] = 0
+                    box.holds[link.slot] = link.welcome.shard
+            self._serving.add(link)
         self._route()
 
     def link_lost(self, link: Link) -> None:
+        with self._lock:
+            self._serving.discard(link)
         if self.closed.is_set():
             return
         if self.collective:
@@ -321,7 +330,7 @@ class Exchange:
     def _route(self) -> None:
         """Give each shard of each lane to one of its replicas, spreading the lanes over them."""
         with self._lock:
-            serving = [(x.slot, x.welcome, x.doorbell) for x in self.links if x.attached]
+            serving = [(x.slot, x.welcome, x.doorbell) for x in self.links if x in self._serving]
             for shard in range(self._shards or 0):
                 seats = {slot: w.seat for slot, w, _ in serving if w and w.shard == shard}
                 slots = list(seats) or [NO_SLOT]

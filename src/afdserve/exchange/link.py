@@ -53,6 +53,8 @@ class Link:
         self.answers = [threading.Semaphore(0) for _ in range(MAX_LANES_PER_PEER)]
         self._exchange = exchange
         self._thread = threading.Thread(target=self._run, name=f"afd-link-{slot}", daemon=True)
+
+    def start(self) -> None:
         self._thread.start()
 
     def __str__(self) -> str:
@@ -70,6 +72,13 @@ class Link:
         self._thread.join(1.0)
 
     def _run(self) -> None:
+        try:
+            self._redial()
+        except Exception as error:
+            log.exception("The link to %s ended", self)
+            self._exchange.fail(f"The link to {self} ended on {error!r}. Restart this server.")
+
+    def _redial(self) -> None:
         exchange = self._exchange
         while not exchange.closed.is_set():
             refused = False
