@@ -25,6 +25,19 @@ class Accelerators(NamedTuple):
     count: int  # type: ignore[assignment]
 
 
+def forced_cpu() -> str | None:
+    """What FORCE_CPU says: `1`, KEEP_DTYPE, or None for no."""
+    given = os.environ.get(FORCE_CPU, "")
+    value = given.strip().lower()
+    if value in ("", "0", "false", "no", "off"):
+        return None
+    if value in ("1", "true", "yes", "on"):
+        return "1"
+    if value == KEEP_DTYPE:
+        return KEEP_DTYPE
+    raise ConfigError(f"{FORCE_CPU} is {given!r}. Set it to 1, 0 or {KEEP_DTYPE}, or unset it.")
+
+
 def _gpu_count() -> int:
     try:
         import pynvml
@@ -45,7 +58,7 @@ def _npu_count() -> int:
 
 
 def find_accelerators() -> Accelerators:
-    if os.environ.get(FORCE_CPU) == "1":
+    if forced_cpu():
         return Accelerators(CPU, 0)
     for backend, installed in (("gpu", _gpu_count), ("npu", _npu_count)):
         count = installed()

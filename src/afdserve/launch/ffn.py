@@ -8,11 +8,11 @@ from typing import NoReturn
 
 from afdserve.config import CPU, AfdConfig, Device, Endpoint
 from afdserve.devices import (
-    FORCE_CPU,
     check_devices,
     cpu_environment,
     cpu_tuning,
     find_accelerators,
+    forced_cpu,
 )
 from afdserve.errors import AfdError, ConfigError, report
 from afdserve.health import serve_health
@@ -40,7 +40,7 @@ def run_ffn_rank(
     check_version()
     os.environ.update(plugin_environment())
     if device == CPU:
-        if FORCE_CPU not in os.environ:
+        if not forced_cpu():
             os.environ.update(cpu_environment(beside_accelerators=found.count > 0))
         os.environ.update(cpu_tuning())
     signal.signal(signal.SIGINT, signal.SIG_DFL)

@@ -27,13 +27,18 @@ def choose_platform() -> str | None:
 
     from vllm import envs, platforms
 
-    from afdserve.devices import FORCE_CPU
+    from afdserve.devices import forced_cpu
+    from afdserve.errors import ConfigError, report
 
+    try:
+        forced = forced_cpu()
+    except ConfigError as error:  # vLLM would swallow it, and choose another platform.
+        raise SystemExit(report(error)) from None
     others = dict(platforms.builtin_platform_plugins)
     for entry in entry_points(group="vllm.platform_plugins"):
         if entry.name != "afd" and (envs.VLLM_PLUGINS is None or entry.name in envs.VLLM_PLUGINS):
             others[entry.name] = lambda entry=entry: entry.load()()
-    if os.environ.get(FORCE_CPU):
+    if forced:
         others = {"cpu": others["cpu"]}
     for detect in others.values():
         try:

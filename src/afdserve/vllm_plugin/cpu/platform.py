@@ -6,7 +6,7 @@ from typing import Any
 import psutil
 import torch
 
-from afdserve.devices import FORCE_CPU, KEEP_DTYPE, START_METHOD
+from afdserve.devices import KEEP_DTYPE, START_METHOD, forced_cpu
 from afdserve.errors import ConfigError
 from afdserve.experts.cpu_matmul import has_fast_bfloat16
 from afdserve.vllm_plugin.compat.cpu_platform import STANDALONE_RUNNER, PlatformBase
@@ -32,7 +32,7 @@ class PortableCpuPlatform(PlatformBase):
     @property
     def supported_dtypes(self) -> list[torch.dtype]:
         """What `--dtype auto` may choose. Without hardware for it, bfloat16 is the slower."""
-        if os.environ.get(FORCE_CPU) == KEEP_DTYPE:
+        if forced_cpu() == KEEP_DTYPE:
             return [torch.bfloat16, torch.float16, torch.float32]
         return [torch.bfloat16, torch.float32] if has_fast_bfloat16() else [torch.float32]
 
