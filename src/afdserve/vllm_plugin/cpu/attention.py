@@ -14,6 +14,7 @@ from vllm.v1.attention.backend import (
 )
 
 from afdserve.vllm_plugin.compat.cpu_platform import TokenMajorCache, token_major
+from afdserve.vllm_plugin.cpu.finite import finite_prefix
 from afdserve.vllm_plugin.cpu.platform import BLOCK_SIZE, lacks
 
 SHORT_CONTEXT = 256
@@ -41,6 +42,8 @@ class ShortDecodes(NamedTuple):
     blocks: torch.Tensor
     """Each request's blocks, padded to one length with its first, and flattened."""
     mask: torch.Tensor
+    masked: torch.Tensor
+    """Which slots of `blocks` the mask hides. They may hold an earlier request's NaN."""
     others: list[Sequence]
 
 
@@ -56,7 +59,8 @@ def _short_decodes(sequences: list[Sequence], block_size: int) -> ShortDecodes |
     blocks = [torch.cat([s.blocks, s.blocks[:1].expand(width - len(s.blocks))]) for s in short]
     mask = torch.arange(width * block_size) < torch.tensor([[s.length] for s in short])
     tokens = torch.tensor([sequence.queries.start for sequence in short])
-    return ShortDecodes(tokens, torch.cat(blocks), mask[:, None, None], others)
+    masked = (~mask).flatten().nonzero().flatten()
+    return ShortDecodes(tokens, torch.cat(blocks), mask[:, None, None], masked, others)
 
 
 @dataclass
@@ -137,6 +141,7 @@ class PagedSdpa(AttentionImpl):
         if short and self._plain and (self._window or SHORT_CONTEXT) >= SHORT_CONTEXT:
             count, sequences = len(short.tokens), short.others
             cached = kv_cache.index_select(0, short.blocks).view(count, -1, *kv_cache.shape[2:])
+            cached.flatten(0, 1).index_fill_(0, short.masked, 0)
             grouped = query[short.tokens].view(count, self.num_kv_heads, -1, self.head_size)
             keys, values = cached.transpose(1, 2).split(self.head_size, dim=-1)
             out = F.scaled_dot_product_attention(
@@ -154,6 +159,9 @@ class PagedSdpa(AttentionImpl):
             cached = pages.flatten(0, 1)[first - skipped * size : length - skipped * size]
             keys, values = cached.transpose(0, 1).split(self.head_size, dim=-1)
             output[queries] = self._attend(query[queries], keys, values)
+            if count > 1 and 0 < (good := finite_prefix(cached[-count:].transpose(0, 1))) < count:
+                prefix, stop = slice(queries.start, queries.start + good), good - count
+                output[prefix] = self._attend(query[prefix], keys[:, :stop], values[:, :stop])
         return output
 
     def _decode(

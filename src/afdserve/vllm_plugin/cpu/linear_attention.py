@@ -1,5 +1,7 @@
 """Gated DeltaNet, the linear attention of Qwen3-Next and Qwen3.6, in plain torch."""
 
+import itertools
+
 import torch
 import torch.nn.functional as F
 from vllm.forward_context import get_forward_context
@@ -7,6 +9,7 @@ from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 from vllm.utils.torch_utils import LayerNameType, _resolve_layer_name
 
 from afdserve.vllm_plugin.cpu.attention import PagedMetadata
+from afdserve.vllm_plugin.cpu.finite import finite_prefix
 
 CHUNK = 64
 
@@ -25,11 +28,12 @@ def delta_rule(
     `state` [heads, value size, key size]. A chunk's corrections `beta * (v - S k)` depend on each
     other only through earlier tokens, so one triangular solve finds them all.
     """
-    outputs = []
-    for start in range(0, q.shape[1], CHUNK):
-        qs, ks, vs = (x[:, start : start + CHUNK] for x in (q, k, v))
-        total = log_decay[:, start : start + CHUNK].cumsum(1)[..., None]
-        betas = beta[:, start : start + CHUNK, None]
+    outputs, count = [], q.shape[1]
+    good = finite_prefix(k, v, log_decay, beta) if count > 1 else count
+    for start, stop in itertools.pairwise(sorted({*range(0, count, CHUNK), good, count})):
+        qs, ks, vs = (x[:, start:stop] for x in (q, k, v))
+        total = log_decay[:, start:stop].cumsum(1)[..., None]
+        betas = beta[:, start:stop, None]
         between = (total - total.mT).clamp(max=0).exp().tril()
         corrections = betas * (vs - total.exp() * (ks @ state.mT))
         if qs.shape[1] > 1:

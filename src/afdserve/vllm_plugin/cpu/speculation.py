@@ -43,8 +43,9 @@ def verify(
         if sampling.all_greedy or sampling.temperature[index] == 0:
             chosen = rows.argmax(-1)
         else:
-            generator = sampling.generators.get(index)
-            chosen = rows.softmax(-1).multinomial(1, generator=generator).flatten()
+            # `multinomial` would raise for one request's NaN, and so end the engine.
+            noise = torch.empty_like(rows).exponential_(generator=sampling.generators.get(index))
+            chosen = (rows.softmax(-1) / noise).argmax(-1)
         kept = int((chosen == draft).cumprod(0).sum()) + 1
         out[index, :kept] = torch.cat([chosen, bonus[index]])[:kept]
     return out
