@@ -17,7 +17,8 @@ class PlainMethod(UnquantizedFusedMoEMethod):
     """Keeps vLLM's parameters and loading, and its routers, which its CPU kernel would bypass."""
 
     is_monolithic = False
-    supports_internal_mk = True
+    supports_internal_mk = False
+    """So vLLM's runner gathers the tokens of data-parallel engines, and sums the results."""
 
     def __init__(self, moe: Any) -> None:
         """Skips the choice among vLLM's kernels, none of which may suit this device."""

@@ -11,6 +11,13 @@ from typing import Any
 from afdserve.config import from_additional_config
 from afdserve.vllm_plugin import SEEDED_FORMAT, SEEDED_SWITCH
 from afdserve.vllm_plugin.compat import check_version, importing_vllm, wrap
+from afdserve.vllm_plugin.cpu.parallelism import refuse_missing_parallelism
+
+
+def _on_portable_platform() -> bool:
+    from vllm.platforms import current_platform
+
+    return type(current_platform).__name__ == "PortableCpuPlatform"
 
 
 @importing_vllm()
@@ -22,6 +29,8 @@ def _create_engine_config(
         import afdserve.vllm_plugin.seeded  # noqa: F401
     config = from_additional_config(self.additional_config)
     if config is None:
+        if _on_portable_platform():
+            refuse_missing_parallelism(self)
         return original(self, *args, **kwargs)
     check_version()
     from afdserve.vllm_plugin import configure

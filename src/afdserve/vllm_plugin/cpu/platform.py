@@ -51,6 +51,10 @@ class PortableCpuPlatform(PlatformBase):
         return f"{PACKAGE}.attention.PagedSdpaBackend"
 
     @classmethod
+    def get_device_communicator_cls(cls) -> str:
+        return f"{PACKAGE}.communicator.PortableCommunicator"
+
+    @classmethod
     def apply_config_platform_defaults(cls, vllm_config: Any) -> None:
         """Compile only on request, which a `cudagraph_mode` counts as: it takes minutes."""
         from vllm.config import CompilationMode
