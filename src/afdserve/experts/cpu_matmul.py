@@ -97,12 +97,16 @@ def suits_kernel(weight: torch.Tensor) -> bool:
     return shaped and weight.dtype in (torch.float32, torch.bfloat16) and kernel() is not None
 
 
+def fits_bfloat16(weight: torch.Tensor) -> bool:
+    """Whether bfloat16 holds every value exactly."""
+    parts = [] if weight.dtype == torch.bfloat16 else weight.chunk(64)
+    return all(part.bfloat16().to(part.dtype).equal(part) for part in parts)
+
+
 def narrowed(weight: torch.Tensor) -> torch.Tensor:
     """`weight` in bfloat16 if that loses nothing, as when a bfloat16 checkpoint runs in float32."""
-    if weight.dtype == torch.float32 and suits_kernel(weight):
-        narrow = weight.bfloat16()
-        if all(map(torch.equal, (part.float() for part in narrow.chunk(64)), weight.chunk(64))):
-            return narrow
+    if weight.dtype == torch.float32 and suits_kernel(weight) and fits_bfloat16(weight):
+        return weight.bfloat16()
     return weight
 
 

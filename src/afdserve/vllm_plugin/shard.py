@@ -19,6 +19,7 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 
 from afdserve.errors import ConfigError
 from afdserve.exchange.messages import Identity
+from afdserve.experts.cpu_matmul import fits_bfloat16, suits_kernel
 from afdserve.placement import shard_experts
 from afdserve.vllm_plugin.compat import hook
 from afdserve.vllm_plugin.plain_experts import PlainMethod
@@ -69,8 +70,16 @@ class ShardExperts(RoutedExperts):
         ]
         for scale in self._input_scales:
             scale.data = scale.new_ones(self.model_experts, *scale.shape[1:])
-        for parameter in self.parameters(recurse=False):
-            parameter.copy_ = functools.partial(self._copy_held, parameter.data)
+        # The CPU's float32 kernel reads bfloat16, so matrices are that until a value needs more.
+        self._narrow: set[str] = set()
+        self._watched: set[str] = set()
+        for name, parameter in self.named_parameters(recurse=False):
+            wide = parameter.dim() == 3 and parameter.dtype == torch.float32
+            if wide and parameter.is_cpu and suits_kernel(parameter):
+                parameter.data = torch.empty_like(parameter, dtype=torch.bfloat16)
+                self._narrow.add(name)
+            # By name: vLLM keeps a copy of a parameter's attributes, which must hold no weights.
+            parameter.copy_ = functools.partial(self._copy_held, name)
         for parameter in with_own_loader(self, *args, *kwargs.values()):
             parameter.weight_loader = functools.partial(self._load_held, parameter.weight_loader)
 
@@ -99,11 +108,36 @@ class ShardExperts(RoutedExperts):
             place = expert_id - self.held.start
             return loader(param, loaded_weight, weight_name, shard_id, place, return_success)
 
-    def _copy_held(self, target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+    def _copy_held(self, name: str, source: torch.Tensor) -> torch.Tensor:
         """Some models bypass `weight_loader`, and copy all experts straight into a parameter."""
+        target: torch.Tensor = getattr(self, name)
         if source.shape[:1] == (self.global_num_experts,) != target.shape[:1]:
             source = source[self.held.start : self.held.stop]
-        return target.copy_(source)
+        self._make_room(target, source)
+        return target.data.copy_(source)
+
+    def _make_room(self, parameter: torch.Tensor, source: torch.Tensor) -> None:
+        """Call before `source` is written into `parameter`."""
+        for name in [name for name in self._narrow if getattr(self, name) is parameter]:
+            self._watched.add(name)
+            if not fits_bfloat16(source):
+                self._widen(name)
+
+    def _widen(self, name: str) -> None:
+        unloaded = [(end == UNLOADED).all(dim=1) for owner, end in self._ends() if owner == name]
+        parameter = getattr(self, name)
+        parameter.data = parameter.data.float()
+        self._narrow.remove(name)
+        ends = [end for owner, end in self._ends() if owner == name]
+        for end, experts in zip(ends, unloaded, strict=True):
+            end[experts] = UNLOADED
+
+    def widen_unwatched(self) -> bool:
+        """Whether a loader wrote to a matrix's data directly, and so may have rounded it."""
+        unwatched = self._narrow - self._watched
+        for name in unwatched:
+            self._widen(name)
+        return bool(unwatched)
 
     def _get_quant_method(self, prefix: str, quant_config: Any, moe_config: Any) -> Any:
         if self.home.type == "cuda":
@@ -138,6 +172,8 @@ class ShardExperts(RoutedExperts):
         if stacked and len(loaded_weight) == self.global_num_experts:
             loaded_weight = loaded_weight[self.held.start : self.held.stop]
             expert_id = self.held.start
+        if expert_id in self._loading:
+            self._make_room(param, loaded_weight)
         with self._loading_as(range(self.global_num_experts) if for_all else self._loading):
             loaded: bool | None = super().weight_loader(
                 param, loaded_weight, weight_name, shard_id, expert_id, return_success
@@ -180,7 +216,7 @@ class ShardExperts(RoutedExperts):
     def finish(self) -> None:
         """From here on ids are those of `ExpertLayer`, whose extra id maps to no expert."""
         for parameter in self.parameters(recurse=False):
-            vars(parameter).pop("copy_", None)  # It would keep the weights alive after a repacking.
+            vars(parameter).pop("copy_", None)
         count = len(self.held)
         self.global_num_experts = self.moe_config.num_experts = count + 1
         self._expert_map = torch.tensor([*range(count), -1], dtype=torch.int32, device=self.home)
@@ -229,6 +265,8 @@ def _load(
         ) from error
     for layer in checked:
         layer.check_loaded()
+    if sum(layer.widen_unwatched() for layer in expert_layers(model, ShardExperts)):
+        _load(vllm_config, config, model, shards)
 
 
 def load_shard(
