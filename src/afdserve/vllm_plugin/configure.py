@@ -14,7 +14,7 @@ from afdserve.errors import ConfigError
 from afdserve.logs import log
 from afdserve.placement import shard_experts
 from afdserve.status import SERVER_ID
-from afdserve.vllm_plugin.compat import data_parallel, front_end, is_tested, moved
+from afdserve.vllm_plugin.compat import data_parallel, front_end, is_tested, moved, sleep
 
 WORKER_MODULE = "afdserve.vllm_plugin.worker"
 MOE_OP = "vllm::afd_moe"
@@ -101,6 +101,7 @@ def adjust_arguments(args: Any, config: AfdConfig) -> None:
 
     os.environ.setdefault(SERVER_ID, secrets.token_hex(8))
     front_end.install(config)
+    sleep.install()
     patience = max(config.recovery_timeout_s, config.afd_process_group_timeout_s) + 300
     for name in ("VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS", "VLLM_ENGINE_READY_TIMEOUT_S"):
         os.environ.setdefault(name, str(int(patience) + 300))

@@ -28,6 +28,7 @@ from afdserve.vllm_plugin.configure import settings_of
 from afdserve.vllm_plugin.micro_batches import Turns
 from afdserve.vllm_plugin.seam import RemoteExperts, Seam, replace_routed_experts
 from afdserve.vllm_plugin.survey import expert_layers, has_experts, identify, served_draft
+from afdserve.vllm_plugin.weight_guard import SplitWeightGuard
 
 SHARED_CARD_KV_FRACTION = 0.6
 Base: Any = object
@@ -42,7 +43,7 @@ def __getattr__(name: str) -> type:
 @functools.cache
 def _worker_class(base_name: str) -> type:
     base = resolve_obj_by_qualname(base_name)
-    return type(f"Afd{base.__name__}", (AttentionWorker, base), {})
+    return type(f"Afd{base.__name__}", (AttentionWorker, SplitWeightGuard, base), {})
 
 
 @contextlib.contextmanager

@@ -13,11 +13,12 @@ from afdserve.vllm_plugin.compat.construction import on_construction
 from afdserve.vllm_plugin.compat.opaque_moe import make_opaque
 from afdserve.vllm_plugin.cpu.platform import lacks
 from afdserve.vllm_plugin.plain_experts import PlainMethod
+from afdserve.vllm_plugin.weight_guard import WeightGuard
 
 PORTED_STATE_LAYER = "QwenGatedDeltaNetAttention"
 
 
-class PortableCpuWorker(CPUWorker):
+class PortableCpuWorker(WeightGuard, CPUWorker):
     def _inspect(self, model: nn.Module) -> None:
         for module in model.modules():
             if isinstance(module, MambaBase) and type(module).__name__ != PORTED_STATE_LAYER:
