@@ -11,7 +11,7 @@ import os
 import statistics
 import time
 
-from afdserve.devices import cpu_tuning
+from afdserve.backends.devices import cpu_tuning
 
 os.environ.update(cpu_tuning())
 

@@ -12,8 +12,8 @@ PING, PONG = 0, 64
 def _side(descriptor_path, leads, barrier, results):
     import torch
 
-    from afdserve.exchange.cuda import wait_for_value
-    from afdserve.exchange.memory import HostRegion
+    from afdserve.backends.cuda.driver import wait_for_value
+    from afdserve.backends.memory import HostRegion
 
     device = torch.device("cuda", 0)
     region = HostRegion(4096, os.open(descriptor_path, os.O_RDWR))
@@ -43,7 +43,7 @@ def _side(descriptor_path, leads, barrier, results):
 
 def measure():
     """The median round trip in seconds."""
-    from afdserve.exchange.memory import HostRegion
+    from afdserve.backends.memory import HostRegion
 
     region, context = HostRegion(4096), multiprocessing.get_context("spawn")
     path, barrier, results = (

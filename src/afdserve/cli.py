@@ -167,7 +167,7 @@ def _refuse_overridden(flags: list[str]) -> None:
 
 
 def _serve(args: argparse.Namespace, flags: list[str]) -> int:
-    from afdserve.devices import find_accelerators
+    from afdserve.backends.devices import find_accelerators
     from afdserve.launch.serve import serve
 
     check_model_path(args.model, flags)

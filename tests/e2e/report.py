@@ -5,8 +5,8 @@ import math
 from dataclasses import asdict, dataclass, field
 
 from afdserve import doctor
+from afdserve.backends.devices import find_accelerators
 from afdserve.config import CPU
-from afdserve.devices import find_accelerators
 
 REPORT_VERSION = 1
 COUNTERS = (

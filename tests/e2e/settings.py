@@ -6,8 +6,8 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from afdserve.backends.devices import find_accelerators
 from afdserve.config import parse_devices
-from afdserve.devices import find_accelerators
 from afdserve.errors import ConfigError
 
 ROOT = Path(__file__).resolve().parents[2]

@@ -5,8 +5,8 @@ import os
 import time
 import urllib.request
 
+from afdserve.backends.devices import cpu_environment
 from afdserve.config import Endpoint, parse_config
-from afdserve.devices import cpu_environment
 from afdserve.launch.commands import AFD, VLLM, plugin_environment
 from afdserve.launch.serve import answers_health
 from afdserve.launch.supervisor import Supervisor

@@ -9,7 +9,7 @@ import threading
 import pytest
 import torch
 
-from afdserve.devices import nccl_on_one_card
+from afdserve.backends.devices import nccl_on_one_card
 from afdserve.errors import ExchangeError
 from tests import toy
 from tests.toy import Deployment, assert_answers, eventually

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from afdserve.early_launch import is_hopper
+from afdserve.backends.cuda.early_launch import is_hopper
 from tests.unit import fused_cases
 
 pytestmark = pytest.mark.gpu

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
-from afdserve.devices import cpu_environment
+from afdserve.backends.devices import cpu_environment
 from afdserve.launch.commands import plugin_environment
 from tests.conftest import OLDER_VLLM
 from tests.e2e.checkpoints import COMMON, SMALL

@@ -11,7 +11,7 @@ import sys
 from importlib.metadata import version
 from pathlib import Path
 
-from afdserve.devices import cpu_environment
+from afdserve.backends.devices import cpu_environment
 from afdserve.launch.commands import plugin_environment
 from tests.sweep import table
 

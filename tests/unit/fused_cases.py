@@ -4,8 +4,8 @@ import torch
 
 from afdserve.bench import workload
 from afdserve.bench.experts import TOLERANCE
-from afdserve.experts.batch import FAR, Batch
-from afdserve.experts.fused import FusedExperts
+from afdserve.experts.cuda.batch import FAR, Batch
+from afdserve.experts.cuda.fused import FusedExperts
 from afdserve.experts.reference import ExpertWeights, reference_experts
 from afdserve.plan.shape import shape_of
 

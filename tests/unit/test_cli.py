@@ -8,9 +8,10 @@ import sys
 
 import pytest
 
-from afdserve import cli, devices
+from afdserve import cli
+from afdserve.backends import devices
+from afdserve.backends.devices import Accelerators
 from afdserve.config import parse_config
-from afdserve.devices import Accelerators
 from afdserve.launch import ffn, serve
 from afdserve.launch.commands import AFD, ffn_host_command, plugin_environment
 from tests.toy import Deployment, assert_answers, free_ports

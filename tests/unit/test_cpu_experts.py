@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 from afdserve.errors import ConfigError
 from afdserve.exchange.inbox import Request
 from afdserve.exchange.mailbox import Rows
-from afdserve.experts import cpu_matmul
 from afdserve.experts.cpu import CpuExperts
-from afdserve.experts.cpu_layer import CompiledLayer
-from afdserve.experts.cpu_matmul import Format
+from afdserve.experts.cpu import matmul as cpu_matmul
+from afdserve.experts.cpu.layer import CompiledLayer
+from afdserve.experts.cpu.matmul import Format
 from afdserve.experts.reference import ACTIVATIONS, ExpertWeights, reference_experts
 from afdserve.ffn.executor import EagerExecutor
 

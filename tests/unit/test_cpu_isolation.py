@@ -6,8 +6,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from afdserve.experts import cpu_layer
 from afdserve.experts.cpu import CpuExperts
+from afdserve.experts.cpu import layer as cpu_layer
 from afdserve.experts.reference import ExpertWeights
 from afdserve.vllm_plugin.compat.cpu_platform import token_major
 from afdserve.vllm_plugin.cpu import linear_attention

@@ -5,7 +5,7 @@ import os
 import pytest
 from vllm import platforms
 
-from afdserve import devices
+from afdserve.backends import devices
 from afdserve.config import parse_config
 from afdserve.errors import ConfigError
 from afdserve.launch import ffn

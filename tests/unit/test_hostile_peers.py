@@ -13,9 +13,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from afdserve.backends.memory import HostRegion
 from afdserve.errors import ConfigError, ProtocolError, Refused
 from afdserve.exchange import handshake, mailbox, messages
-from afdserve.exchange.memory import HostRegion
 from afdserve.exchange.messages import Attached, AttachNetwork, Caller, Post
 from afdserve.ffn.listener import MAX_STRANGERS
 from tests import toy

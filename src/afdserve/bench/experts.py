@@ -55,7 +55,7 @@ class Contest:
             from afdserve.experts.cpu import CpuExperts
 
             return CpuExperts(layer)
-        from afdserve.experts.fused import FusedExperts
+        from afdserve.experts.cuda.fused import FusedExperts
 
         if not FusedExperts.fits(layer):
             raise ConfigError(
@@ -66,7 +66,7 @@ class Contest:
 
     @functools.cached_property
     def batch(self) -> Any:
-        from afdserve.experts.batch import Batch
+        from afdserve.experts.cuda.batch import Batch
 
         shape, dtype = self.shape, workload.row_dtype(self.dtype)
         held = range(shape.experts)

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
+from afdserve.backends.memory import HostRegion
 from afdserve.exchange import mailbox
 from afdserve.exchange.client import Exchange
-from afdserve.exchange.memory import HostRegion
 
 
 class PlayedExchange(Exchange):

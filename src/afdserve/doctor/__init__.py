@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from afdserve.arguments import one_of
+from afdserve.backends.devices import VISIBLE_DEVICES, check_devices, find_accelerators
 from afdserve.config import (
     CPU,
     DEFAULT_API_PORT,
@@ -23,7 +24,6 @@ from afdserve.config import (
     Endpoint,
     parse_devices,
 )
-from afdserve.devices import VISIBLE_DEVICES, check_devices, find_accelerators
 from afdserve.doctor.host import hardware, installed, versions
 from afdserve.doctor.sources import (
     GSM8K,

@@ -14,8 +14,8 @@ from typing import NamedTuple
 import psutil
 
 from afdserve import __version__
+from afdserve.backends.devices import VISIBLE_DEVICES, Accelerators
 from afdserve.config import CPU, Device
-from afdserve.devices import VISIBLE_DEVICES, Accelerators
 
 UNKNOWN = "unknown"
 

@@ -8,7 +8,7 @@ import torch
 import triton
 import triton.language as tl
 
-from afdserve.early_launch import after_previous, early_launch
+from afdserve.backends.cuda.early_launch import after_previous, early_launch
 from afdserve.exchange import mailbox
 from afdserve.exchange.doorbell import Doorbell
 from afdserve.exchange.lane import Lane
@@ -175,6 +175,6 @@ class CudaLane(Lane):
         )  # fmt: skip
 
     def _hold_stream(self, address: int, value: int) -> None:
-        from afdserve.exchange.cuda import wait_for_value
+        from afdserve.backends.cuda.driver import wait_for_value
 
         wait_for_value(address, value)

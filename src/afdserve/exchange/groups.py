@@ -43,7 +43,7 @@ def _backend(store: dist.Store, rank: int, device: torch.device, host: str, time
         options = classes.ProcessGroupNCCL.Options()
         options._timeout = timeout
         return classes.ProcessGroupNCCL(store, rank, 2, options)
-    from afdserve.exchange.hccl import hccl_group
+    from afdserve.backends.npu.hccl import hccl_group
 
     return hccl_group(store, rank, device, timeout)
 

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 
 import torch
 
+from afdserve.backends.memory import HostRegion, Region
 from afdserve.errors import AfdError
 from afdserve.exchange import mailbox
 from afdserve.exchange.doorbell import Doorbell
 from afdserve.exchange.inbox import Attachment, Inbox, Request, Signal, Station
 from afdserve.exchange.mailbox import Mailbox
-from afdserve.exchange.memory import HostRegion, Region
 from afdserve.exchange.messages import Attached, AttachLocal, Identity
 
 DESCRIPTORS_PER_LANE = 3
@@ -52,7 +52,7 @@ def open_lanes(
         cleanup.callback(control.close)
         payload: Region
         if message.payload_on_device:
-            from afdserve.exchange.cuda import DeviceRegion
+            from afdserve.backends.cuda.driver import DeviceRegion
 
             payload = DeviceRegion(message.payload_bytes, device, payload_fd)
         else:

@@ -19,9 +19,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from afdserve.backends.memory import HostRegion, Region
 from afdserve.config import MAX_FFN_RANKS
 from afdserve.errors import ProtocolError
-from afdserve.exchange.memory import HostRegion, Region
 from afdserve.exchange.messages import MAX_LAYERS, Identity
 
 TOKEN_BITS = 14
@@ -114,7 +114,7 @@ class Mailbox:
         size = cls.payload_bytes(identity, tokens, slots)
         payload: Region
         if payload_device.type == "cuda":
-            from afdserve.exchange.cuda import DeviceRegion
+            from afdserve.backends.cuda.driver import DeviceRegion
 
             payload = DeviceRegion(size, payload_device)
         else:

@@ -7,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from afdserve.backends.memory import HostRegion
 from afdserve.errors import ProtocolError
 from afdserve.exchange import fp8, mailbox
 from afdserve.exchange.doorbell import Doorbell
 from afdserve.exchange.mailbox import Mailbox, Rows
-from afdserve.exchange.memory import HostRegion
 from afdserve.exchange.messages import Post
 from afdserve.exchange.nixl_agent import Agent, Place, Run, Transfer, memory_for
 

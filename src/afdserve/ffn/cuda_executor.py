@@ -14,14 +14,14 @@ import torch
 import triton
 import triton.language as tl
 
-from afdserve.early_launch import after_previous
+from afdserve.backends.cuda.driver import GraphLauncher, lies_on
+from afdserve.backends.cuda.early_launch import after_previous
+from afdserve.backends.memory import HostRegion
 from afdserve.exchange import mailbox
-from afdserve.exchange.cuda import GraphLauncher, lies_on
 from afdserve.exchange.inbox import Request
-from afdserve.exchange.memory import HostRegion
 from afdserve.exchange.messages import Identity
-from afdserve.experts.batch import COLUMNS, FAR, HIDDEN, ROWS, Batch
-from afdserve.experts.fused import FusedExperts
+from afdserve.experts.cuda.batch import COLUMNS, FAR, HIDDEN, ROWS, Batch
+from afdserve.experts.cuda.fused import FusedExperts
 from afdserve.ffn.executor import MAX_BATCH_TOKENS, Executor, ExpertLayer
 
 BUCKETS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024)

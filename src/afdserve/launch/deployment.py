@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from afdserve.backends.devices import Accelerators, check_devices, cpu_environment, nccl_on_one_card
 from afdserve.config import CPU, DEFAULT_API_PORT, AfdConfig, Device, Endpoint, parse_config
-from afdserve.devices import Accelerators, check_devices, cpu_environment, nccl_on_one_card
 from afdserve.errors import ConfigError
 from afdserve.launch.commands import AFD, VLLM, additional_config, has_flag
 from afdserve.logs import log

@@ -6,14 +6,14 @@ import sys
 import traceback
 from typing import NoReturn
 
-from afdserve.config import CPU, AfdConfig, Device, Endpoint
-from afdserve.devices import (
+from afdserve.backends.devices import (
     check_devices,
     cpu_environment,
     cpu_tuning,
     find_accelerators,
     forced_cpu,
 )
+from afdserve.config import CPU, AfdConfig, Device, Endpoint
 from afdserve.errors import AfdError, ConfigError, report
 from afdserve.health import serve_health
 from afdserve.launch.commands import plugin_environment

@@ -27,7 +27,7 @@ def choose_platform() -> str | None:
 
     from vllm import envs, platforms
 
-    from afdserve.devices import forced_cpu
+    from afdserve.backends.devices import forced_cpu
     from afdserve.errors import ConfigError, report
 
     try:

@@ -8,8 +8,8 @@ from typing import Any
 from vllm.config import CompilationMode, CUDAGraphMode, VllmConfig
 from vllm.platforms import current_platform
 
+from afdserve.backends.devices import check_devices, cpu_tuning, find_accelerators
 from afdserve.config import CPU, AfdConfig, parse_config
-from afdserve.devices import check_devices, cpu_tuning, find_accelerators
 from afdserve.errors import ConfigError
 from afdserve.logs import log
 from afdserve.placement import shard_experts

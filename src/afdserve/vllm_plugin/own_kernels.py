@@ -25,7 +25,7 @@ def _say(whose: str) -> None:
 
 
 def _fused(layer: ShardExperts) -> Any:
-    from afdserve.experts.fused import FP8, GROUP, FusedExperts
+    from afdserve.experts.cuda.fused import FP8, GROUP, FusedExperts
 
     kernel: Any = getattr(getattr(layer.quant_method, "moe_kernel", None), "fused_experts", None)
     # vLLM's other kernels rearrange the weights.

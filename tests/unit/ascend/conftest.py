@@ -5,7 +5,7 @@ import pytest
 
 from tests.unit.ascend import stand_in_torch_npu
 
-IMPORTERS = ("afdserve.exchange.hccl", "afdserve.experts.npu")
+IMPORTERS = ("afdserve.backends.npu.hccl", "afdserve.experts.npu")
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ from tests.toy import CPU, Deployment, assert_answers
 
 @pytest.fixture
 def hccl_group(torch_npu_stand_in):
-    return importlib.import_module("afdserve.exchange.hccl").hccl_group
+    return importlib.import_module("afdserve.backends.npu.hccl").hccl_group
 
 
 def both_ranks(hccl_group):

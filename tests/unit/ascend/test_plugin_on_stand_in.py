@@ -10,7 +10,7 @@ from vllm.config import CompilationConfig, CUDAGraphMode, VllmConfig, set_curren
 from vllm.model_executor.custom_op import op_registry_oot
 from vllm.model_executor.layers.fused_moe import FusedMoE
 
-from afdserve import devices
+from afdserve.backends import devices
 from afdserve.config import parse_config
 from afdserve.errors import ConfigError
 from afdserve.exchange.messages import StepCounters

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from afdserve import doctor
-from afdserve.devices import Accelerators
+from afdserve.backends.devices import Accelerators
 from afdserve.doctor import GIB, Needs, host, sources
 from afdserve.doctor.host import Hardware
 from afdserve.errors import ConfigError

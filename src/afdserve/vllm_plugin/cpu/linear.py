@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from afdserve.experts.cpu_matmul import grouped_matmul, narrowed
+from afdserve.experts.cpu.matmul import grouped_matmul, narrowed
 
 _ONLY = np.zeros(1, dtype=np.int64)
 

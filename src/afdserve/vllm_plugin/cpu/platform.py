@@ -6,9 +6,9 @@ from typing import Any
 import psutil
 import torch
 
-from afdserve.devices import KEEP_DTYPE, START_METHOD, forced_cpu
+from afdserve.backends.devices import KEEP_DTYPE, START_METHOD, forced_cpu
 from afdserve.errors import ConfigError
-from afdserve.experts.cpu_matmul import has_fast_bfloat16
+from afdserve.experts.cpu.matmul import has_fast_bfloat16
 from afdserve.vllm_plugin.compat.cpu_platform import STANDALONE_RUNNER, PlatformBase
 
 PACKAGE = "afdserve.vllm_plugin.cpu"

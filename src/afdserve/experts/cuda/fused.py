@@ -14,11 +14,11 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from afdserve.early_launch import after_previous, is_hopper
+from afdserve.backends.cuda.early_launch import after_previous, is_hopper
 from afdserve.experts import FP8_BLOCK
-from afdserve.experts.batch import COUNT_STRIDE, FIELDS, ROW_AT, WRITTEN, Batch
+from afdserve.experts.cuda.batch import COUNT_STRIDE, FIELDS, ROW_AT, WRITTEN, Batch
+from afdserve.experts.cuda.tiles import Tile, choose_tiles
 from afdserve.experts.reference import ExpertWeights, Scales
-from afdserve.experts.tiles import Tile, choose_tiles
 
 FP8 = torch.float8_e4m3fn
 FP8_MAX = tl.constexpr(448.0)

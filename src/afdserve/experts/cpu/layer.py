@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import torch
 
-from afdserve.experts import cpu_matmul
-from afdserve.experts.cpu_matmul import FEW_ROWS, Format, Kernel
+from afdserve.experts.cpu import matmul as cpu_matmul
+from afdserve.experts.cpu.matmul import FEW_ROWS, Format, Kernel
 from afdserve.experts.reference import ExpertWeights
 
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "swigluoai")

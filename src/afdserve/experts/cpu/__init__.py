@@ -7,8 +7,8 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from afdserve.experts.cpu_layer import CompiledLayer
-from afdserve.experts.cpu_matmul import grouped_matmul, narrowed
+from afdserve.experts.cpu.layer import CompiledLayer
+from afdserve.experts.cpu.matmul import grouped_matmul, narrowed
 from afdserve.experts.reference import ACTIVATIONS, ExpertWeights
 
 

@@ -51,7 +51,7 @@ class HostRegion:
         if device.type != "cuda":
             return self.data
         if self._on_device is None:
-            from afdserve.exchange import cuda
+            from afdserve.backends.cuda import driver as cuda
 
             self._on_device = cuda.pin(self.data, device)
             _pinned.add(self)
@@ -59,7 +59,7 @@ class HostRegion:
 
     def close(self) -> None:
         if self._on_device is not None:
-            from afdserve.exchange import cuda
+            from afdserve.backends.cuda import driver as cuda
 
             cuda.unpin(self.data)
             self._on_device = None

@@ -10,7 +10,7 @@ import torch
 import triton
 import triton.language as tl
 
-from afdserve.early_launch import after_previous, early_launch
+from afdserve.backends.cuda.early_launch import after_previous, early_launch
 from afdserve.experts import MAX_BATCH_REQUESTS
 
 # The table has a row for each request. FAR says that its rows are in another device's memory or

@@ -1,0 +1,1 @@
+"""Expert kernels for NVIDIA GPUs, in Triton."""
