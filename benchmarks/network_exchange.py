@@ -16,11 +16,11 @@ from unittest import mock
 import psutil
 import torch
 
+from afdserve.attention.exchange import Exchange
 from afdserve.config import DEFAULT_HOST, parse_config
-from afdserve.exchange import mailbox
-from afdserve.exchange.client import Exchange
-from afdserve.exchange.messages import Identity
-from afdserve.exchange.nixl_agent import Agent, Place, Run
+from afdserve.exchange.control.messages import Identity
+from afdserve.exchange.lane import layout as mailbox
+from afdserve.exchange.transports.network.nixl_agent import Agent, Place, Run
 from afdserve.ffn.executor import EagerExecutor
 from afdserve.ffn.rank import FfnRank
 from afdserve.ports import reserve_ports

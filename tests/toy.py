@@ -13,9 +13,9 @@ import time
 
 import torch
 
+from afdserve.attention.exchange import Exchange
 from afdserve.config import parse_config
-from afdserve.exchange.client import Exchange
-from afdserve.exchange.messages import Identity
+from afdserve.exchange.control.messages import Identity
 from afdserve.experts.reference import ExpertWeights, reference_experts
 from afdserve.ffn import loop
 from afdserve.ffn.executor import EagerExecutor

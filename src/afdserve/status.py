@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from afdserve.config import MAX_LANE_TOKENS, AfdConfig
 from afdserve.errors import AfdError
-from afdserve.exchange.handshake import HANDSHAKE_TIMEOUT_S, dial
-from afdserve.exchange.messages import Report
+from afdserve.exchange.control.handshake import HANDSHAKE_TIMEOUT_S, dial
+from afdserve.exchange.control.messages import Report
 
 STATUS_VERSION = 1
 SERVER_ID = "AFD_SERVER_ID"

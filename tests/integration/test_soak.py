@@ -17,7 +17,7 @@ from typing import NamedTuple
 import psutil
 import pytest
 
-from afdserve.exchange.network import QUARANTINE_S
+from afdserve.exchange.transports.network.ffn_end import QUARANTINE_S
 from tests.integration.faults import (
     PROMPTS,
     Streams,

@@ -8,10 +8,10 @@ import ctypes
 import torch
 from triton.runtime import interpreter
 
-from afdserve.exchange import mailbox
-from afdserve.exchange.cuda_lane import CudaLane
-from afdserve.exchange.inbox import Request, Signal
-from afdserve.exchange.mailbox import Mailbox
+from afdserve.exchange.lane import layout as mailbox
+from afdserve.exchange.lane.layout import Mailbox
+from afdserve.exchange.lane.remote import Request, Signal
+from afdserve.exchange.lane.stream import CudaLane
 from afdserve.ffn.cuda_executor import CudaExecutor
 from afdserve.placement import shard_experts
 from tests import toy

@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from afdserve.errors import ConfigError
-from afdserve.exchange.inbox import Request
-from afdserve.exchange.mailbox import Rows
+from afdserve.exchange.lane.layout import Rows
+from afdserve.exchange.lane.remote import Request
 from afdserve.experts.cpu import CpuExperts
 from afdserve.experts.cpu import matmul as cpu_matmul
 from afdserve.experts.cpu.layer import CompiledLayer

@@ -9,8 +9,9 @@ import msgspec
 import pytest
 import torch
 
+from afdserve.attention import link
 from afdserve.errors import ExchangeError, Refused
-from afdserve.exchange import handshake, link
+from afdserve.exchange.control import handshake
 from afdserve.ffn import rank as ffn_rank
 from tests import toy
 from tests.toy import Deployment, assert_answers, eventually

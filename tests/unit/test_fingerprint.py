@@ -3,7 +3,7 @@ import torch
 from safetensors.torch import save_file
 
 from afdserve.errors import ConfigError
-from afdserve.fingerprint import fingerprint
+from afdserve.exchange.control.fingerprint import fingerprint
 
 
 def tensors():

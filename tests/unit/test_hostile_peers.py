@@ -15,8 +15,9 @@ from hypothesis import strategies as st
 
 from afdserve.backends.memory import HostRegion
 from afdserve.errors import ConfigError, ProtocolError, Refused
-from afdserve.exchange import handshake, mailbox, messages
-from afdserve.exchange.messages import Attached, AttachNetwork, Caller, Post
+from afdserve.exchange.control import handshake, messages
+from afdserve.exchange.control.messages import Attached, AttachNetwork, Caller, Post
+from afdserve.exchange.lane import layout as mailbox
 from afdserve.ffn.listener import MAX_STRANGERS
 from tests import toy
 from tests.toy import Deployment, assert_answers, eventually

@@ -16,9 +16,11 @@ import pytest
 import torch
 
 from afdserve.errors import Refused
-from afdserve.exchange import fp8, handshake, messages, network, nixl_agent
-from afdserve.exchange.messages import Attached, AttachNetwork, Caller, Post
-from afdserve.exchange.route import row_runs
+from afdserve.exchange.control import handshake, messages
+from afdserve.exchange.control.messages import Attached, AttachNetwork, Caller, Post
+from afdserve.exchange.transports.network import ffn_end as network
+from afdserve.exchange.transports.network import fp8, nixl_agent
+from afdserve.exchange.transports.network.relayed_lane import row_runs
 from afdserve.ports import free_ports
 from tests import toy
 from tests.toy import Deployment, assert_answers, eventually
@@ -146,7 +148,7 @@ def test_an_ffn_rank_that_ignores_the_request_for_fp8_is_refused(ranks, monkeypa
 
 FREEZES_BEFORE_ITS_SECOND_ANSWER_IS_READ = """
 import itertools, os, signal, time
-from afdserve.exchange.network import NetworkInbox
+from afdserve.exchange.transports.network.ffn_end import NetworkInbox
 from afdserve.ports import free_ports
 from tests import toy
 

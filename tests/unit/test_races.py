@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from afdserve.attention import link
+from afdserve.attention.exchange import Exchange
 from afdserve.errors import ExchangeError
-from afdserve.exchange import link
-from afdserve.exchange.client import Exchange
 from tests import toy
 from tests.toy import Deployment, assert_answers, eventually
 

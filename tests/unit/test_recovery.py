@@ -10,10 +10,11 @@ import psutil
 import pytest
 
 from afdserve.errors import ExchangeError, Refused
-from afdserve.exchange import lane, network
-from afdserve.exchange.doorbell import Pacer
-from afdserve.exchange.local import LocalInbox
-from afdserve.exchange.relay_process import MAX_REJOINS
+from afdserve.exchange.lane import host as lane
+from afdserve.exchange.lane.doorbell import Pacer
+from afdserve.exchange.transports.local.ffn_end import LocalInbox
+from afdserve.exchange.transports.network import ffn_end as network
+from afdserve.exchange.transports.network.relay_process import MAX_REJOINS
 from afdserve.ffn.attachments import Attachments
 from tests import toy
 from tests.toy import Deployment, assert_answers, eventually

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from afdserve.exchange.inbox import Request
+from afdserve.exchange.lane.remote import Request
 from afdserve.ffn.scheduler import ACTIVE_FOR_WAITS, CATCH_UP_BATCHES, Scheduler
 
 LAYERS, WAIT = 12, 2.0

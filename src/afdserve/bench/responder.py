@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
+from afdserve.attention.exchange import Exchange
 from afdserve.backends.memory import HostRegion
-from afdserve.exchange import mailbox
-from afdserve.exchange.client import Exchange
+from afdserve.exchange.lane import layout as mailbox
 
 
 class PlayedExchange(Exchange):

@@ -10,12 +10,12 @@ from typing import Any
 import msgspec
 import torch
 
+from afdserve.attention.exchange import Exchange
 from afdserve.bench.workload import seeded_tokens
 from afdserve.config import parse_config
 from afdserve.errors import AfdError
-from afdserve.exchange.client import Exchange
-from afdserve.exchange.mailbox import Mailbox, next_request
-from afdserve.exchange.messages import Identity
+from afdserve.exchange.control.messages import Identity
+from afdserve.exchange.lane.layout import Mailbox, next_request
 from afdserve.plan.shape import Shape
 
 BETWEEN_STEPS_S = 1e-3

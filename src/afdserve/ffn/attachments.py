@@ -3,12 +3,19 @@
 from collections.abc import Callable
 
 from afdserve.errors import Refused
-from afdserve.exchange import collective, local
-from afdserve.exchange.channel import Channel
-from afdserve.exchange.inbox import Attachment, Station
-from afdserve.exchange.mailbox import Mailbox
-from afdserve.exchange.messages import Attach, AttachCollective, AttachLocal, AttachNetwork, Caller
-from afdserve.exchange.network import Mirrors
+from afdserve.exchange.control.channel import Channel
+from afdserve.exchange.control.messages import (
+    Attach,
+    AttachCollective,
+    AttachLocal,
+    AttachNetwork,
+    Caller,
+)
+from afdserve.exchange.lane.layout import Mailbox
+from afdserve.exchange.lane.remote import Attachment, Station
+from afdserve.exchange.transports.collective import attention_end as collective
+from afdserve.exchange.transports.local import ffn_end as local
+from afdserve.exchange.transports.network.ffn_end import Mirrors
 from afdserve.ffn.loop import Loop
 
 

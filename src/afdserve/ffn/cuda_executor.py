@@ -17,9 +17,9 @@ import triton.language as tl
 from afdserve.backends.cuda.driver import GraphLauncher, lies_on
 from afdserve.backends.cuda.early_launch import after_previous
 from afdserve.backends.memory import HostRegion
-from afdserve.exchange import mailbox
-from afdserve.exchange.inbox import Request
-from afdserve.exchange.messages import Identity
+from afdserve.exchange.control.messages import Identity
+from afdserve.exchange.lane import layout as mailbox
+from afdserve.exchange.lane.remote import Request
 from afdserve.experts.cuda.batch import COLUMNS, FAR, HIDDEN, ROWS, Batch
 from afdserve.experts.cuda.fused import FusedExperts
 from afdserve.ffn.executor import MAX_BATCH_TOKENS, Executor, ExpertLayer

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from afdserve.config import MAX_LANE_TOKENS
-from afdserve.exchange.inbox import Request
+from afdserve.exchange.lane.remote import Request
 from afdserve.experts.cpu import CpuExperts
 
 MAX_BATCH_TOKENS = MAX_LANE_TOKENS

@@ -8,8 +8,8 @@ import threading
 from collections.abc import Callable
 
 from afdserve.config import Endpoint
-from afdserve.exchange.channel import Channel
-from afdserve.exchange.handshake import check_may_listen
+from afdserve.exchange.control.channel import Channel
+from afdserve.exchange.control.handshake import check_may_listen
 from afdserve.ports import listen
 
 MAX_STRANGERS = 64

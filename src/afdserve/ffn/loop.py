@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from afdserve.errors import AfdError
-from afdserve.exchange.doorbell import Doorbell, Pacer
-from afdserve.exchange.inbox import Inbox, Request
+from afdserve.exchange.lane.doorbell import Doorbell, Pacer
+from afdserve.exchange.lane.remote import Inbox, Request
 from afdserve.ffn.executor import Executor
 from afdserve.ffn.scheduler import Scheduler
 from afdserve.status import BATCH_TOKEN_BOUNDS

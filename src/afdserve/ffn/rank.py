@@ -13,23 +13,23 @@ import torch
 
 from afdserve.config import AfdConfig
 from afdserve.errors import AfdError, report
-from afdserve.exchange.channel import Channel
-from afdserve.exchange.doorbell import Doorbell
-from afdserve.exchange.handshake import check_identity, greet
-from afdserve.exchange.inbox import Station
-from afdserve.exchange.messages import (
+from afdserve.exchange.control.channel import Channel
+from afdserve.exchange.control.handshake import check_identity, greet
+from afdserve.exchange.control.messages import (
     Caller,
     Identity,
     Refusal,
     Report,
     Welcome,
 )
+from afdserve.exchange.lane.doorbell import Doorbell
+from afdserve.exchange.lane.remote import Station
 from afdserve.ffn.attachments import Attachments
 from afdserve.ffn.executor import MAX_BATCH_TOKENS, Executor
 from afdserve.ffn.listener import Listener
 from afdserve.ffn.loop import Loop, WorkCounters
+from afdserve.ffn.ordinals import Seats
 from afdserve.ffn.scheduler import Scheduler, WaitCounters
-from afdserve.ffn.seats import Seats
 from afdserve.ffn.session import Session
 from afdserve.logs import log
 from afdserve.placement import shard_of_rank

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
-from afdserve.exchange.inbox import Inbox, Request
+from afdserve.exchange.lane.remote import Inbox, Request
 from afdserve.experts import MAX_BATCH_REQUESTS
 
 INFINITY = float("inf")

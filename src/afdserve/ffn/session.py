@@ -8,9 +8,8 @@ from typing import Any
 import msgspec
 
 from afdserve.errors import ProtocolError, Refused
-from afdserve.exchange.channel import Channel
-from afdserve.exchange.inbox import Attachment
-from afdserve.exchange.messages import (
+from afdserve.exchange.control.channel import Channel
+from afdserve.exchange.control.messages import (
     Attach,
     Caller,
     Declined,
@@ -20,6 +19,7 @@ from afdserve.exchange.messages import (
     Post,
     StepCounters,
 )
+from afdserve.exchange.lane.remote import Attachment
 from afdserve.ffn.attachments import Attachments
 from afdserve.ffn.loop import Loop
 from afdserve.logs import log

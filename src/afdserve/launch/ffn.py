@@ -68,7 +68,7 @@ def _serve(
 ) -> None:
     # torch and vLLM read the environment as they are imported, and vLLM takes seconds: listen
     # first, so that a port in use is known at once and callers see "starting".
-    from afdserve.exchange.nixl_agent import check_interface
+    from afdserve.exchange.transports.network.nixl_agent import check_interface
     from afdserve.ffn.rank import FfnRank
 
     check_interface(config.connector_extra_config.network_interface)

@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 from afdserve.config import Endpoint
 from afdserve.errors import AfdError, ConfigError
-from afdserve.exchange.handshake import check_may_listen
+from afdserve.exchange.control.handshake import check_may_listen
 from afdserve.health import serve_health
 from afdserve.launch.commands import plugin_environment
 from afdserve.launch.deployment import Deployment

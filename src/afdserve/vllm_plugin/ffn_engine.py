@@ -21,7 +21,7 @@ from vllm.v1.worker.workspace import init_workspace_manager, lock_workspace
 from afdserve.cli import SETTING_FLAGS
 from afdserve.config import CPU, Device
 from afdserve.errors import ConfigError
-from afdserve.exchange.messages import Identity
+from afdserve.exchange.control.messages import Identity
 from afdserve.ffn.executor import MAX_BATCH_TOKENS, EagerExecutor, Executor
 from afdserve.logs import log
 from afdserve.vllm_plugin.compat import moved

@@ -16,7 +16,7 @@ from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.fused_moe.runner.shared_experts import SharedExpertsOrder
 from vllm.model_executor.model_loader.utils import get_model_architecture
 
-from afdserve.exchange.client import Exchange
+from afdserve.attention.exchange import Exchange
 from afdserve.vllm_plugin.micro_batches import Turns
 from afdserve.vllm_plugin.survey import refuse_online_quantization, with_own_loader
 

@@ -18,7 +18,7 @@ from vllm.model_executor.model_loader.utils import initialize_model
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from afdserve.errors import ConfigError
-from afdserve.exchange.messages import Identity
+from afdserve.exchange.control.messages import Identity
 from afdserve.experts.cpu.matmul import fits_bfloat16, suits_kernel
 from afdserve.placement import shard_experts
 from afdserve.vllm_plugin.compat import hook

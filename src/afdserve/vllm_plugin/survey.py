@@ -10,8 +10,8 @@ from vllm.model_executor.model_loader import get_model_loader
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
 from afdserve.errors import ConfigError
-from afdserve.exchange.messages import MAX_LAYERS, Identity
-from afdserve.fingerprint import fingerprint
+from afdserve.exchange.control.fingerprint import fingerprint
+from afdserve.exchange.control.messages import MAX_LAYERS, Identity
 from afdserve.vllm_plugin import SEEDED_FORMAT
 from afdserve.vllm_plugin.compat import hook
 

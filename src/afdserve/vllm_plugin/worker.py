@@ -16,9 +16,9 @@ from vllm.config import CompilationMode, CUDAGraphMode
 from vllm.utils.import_utils import resolve_obj_by_qualname
 from vllm.v1.outputs import AsyncModelRunnerOutput
 
+from afdserve.attention.exchange import Exchange
 from afdserve.errors import AfdError, ConfigError, ExchangeError, report
-from afdserve.exchange.client import Exchange
-from afdserve.exchange.nixl_agent import check_interface
+from afdserve.exchange.transports.network.nixl_agent import check_interface
 from afdserve.ffn.rank import device_id
 from afdserve.logs import log
 from afdserve.vllm_plugin.compat import data_parallel, moved

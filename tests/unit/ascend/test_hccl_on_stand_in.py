@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from afdserve.errors import ConfigError
-from afdserve.exchange import groups
+from afdserve.exchange.transports.collective import groups
 from tests.toy import CPU, Deployment, assert_answers
 
 

@@ -13,7 +13,7 @@ from vllm.model_executor.layers.fused_moe import FusedMoE
 from afdserve.backends import devices
 from afdserve.config import parse_config
 from afdserve.errors import ConfigError
-from afdserve.exchange.messages import StepCounters
+from afdserve.exchange.control.messages import StepCounters
 from afdserve.vllm_plugin import ascend
 from afdserve.vllm_plugin.compat.runner_v1 import Runner
 from afdserve.vllm_plugin.micro_batches import Turns

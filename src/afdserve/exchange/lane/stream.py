@@ -9,10 +9,10 @@ import triton
 import triton.language as tl
 
 from afdserve.backends.cuda.early_launch import after_previous, early_launch
-from afdserve.exchange import mailbox
-from afdserve.exchange.doorbell import Doorbell
-from afdserve.exchange.lane import Lane
-from afdserve.exchange.mailbox import Mailbox
+from afdserve.exchange.lane import layout as mailbox
+from afdserve.exchange.lane.doorbell import Doorbell
+from afdserve.exchange.lane.host import Lane
+from afdserve.exchange.lane.layout import Mailbox
 
 # The lane's own words in device memory. A graph replays fixed arguments, so whatever changes
 # between replays is read from here.

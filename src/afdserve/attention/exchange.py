@@ -9,16 +9,16 @@ from collections.abc import Callable
 
 import torch
 
+from afdserve.attention.link import Link
 from afdserve.config import AfdConfig
 from afdserve.errors import ExchangeError, Refused
-from afdserve.exchange import collective
-from afdserve.exchange.doorbell import Doorbell
-from afdserve.exchange.lane import HostLane, Lane
-from afdserve.exchange.link import Link
-from afdserve.exchange.mailbox import NO_SLOT, Mailbox, layer_of, wake_value
-from afdserve.exchange.messages import Caller, Heartbeat, Identity, StepCounters, Welcome
-from afdserve.exchange.nixl_agent import memory_for
-from afdserve.exchange.relay import Relay
+from afdserve.exchange.control.messages import Caller, Heartbeat, Identity, StepCounters, Welcome
+from afdserve.exchange.lane.doorbell import Doorbell
+from afdserve.exchange.lane.host import HostLane, Lane
+from afdserve.exchange.lane.layout import NO_SLOT, Mailbox, layer_of, wake_value
+from afdserve.exchange.transports.collective import attention_end as collective
+from afdserve.exchange.transports.network.nixl_agent import memory_for
+from afdserve.exchange.transports.network.relay import Relay
 from afdserve.logs import log
 from afdserve.placement import shard_experts
 from afdserve.status import SERVER_ID
@@ -136,7 +136,7 @@ class Exchange:
         for _ in range(self.lane_count):
             box = Mailbox.allocate(self.identity, self.lane_tokens, len(self.links), where)
             if self.device.type == "cuda":
-                from afdserve.exchange.cuda_lane import CudaLane
+                from afdserve.exchange.lane.stream import CudaLane
 
                 halts = self.before_release is not None
                 lane: CudaLane | HostLane = CudaLane(box, self._shards, self.device, halts=halts)

@@ -8,7 +8,7 @@ import itertools
 import threading
 from collections.abc import Iterator
 
-from afdserve.exchange.messages import Caller
+from afdserve.exchange.control.messages import Caller
 
 
 class Seats:

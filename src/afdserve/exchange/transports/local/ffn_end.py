@@ -7,11 +7,11 @@ import torch
 
 from afdserve.backends.memory import HostRegion, Region
 from afdserve.errors import AfdError
-from afdserve.exchange import mailbox
-from afdserve.exchange.doorbell import Doorbell
-from afdserve.exchange.inbox import Attachment, Inbox, Request, Signal, Station
-from afdserve.exchange.mailbox import Mailbox
-from afdserve.exchange.messages import Attached, AttachLocal, Identity
+from afdserve.exchange.control.messages import Attached, AttachLocal, Identity
+from afdserve.exchange.lane import layout as mailbox
+from afdserve.exchange.lane.doorbell import Doorbell
+from afdserve.exchange.lane.layout import Mailbox
+from afdserve.exchange.lane.remote import Attachment, Inbox, Request, Signal, Station
 
 DESCRIPTORS_PER_LANE = 3
 

@@ -9,11 +9,12 @@ import torch
 
 from afdserve.backends.memory import HostRegion
 from afdserve.errors import ProtocolError
-from afdserve.exchange import fp8, mailbox
-from afdserve.exchange.doorbell import Doorbell
-from afdserve.exchange.mailbox import Mailbox, Rows
-from afdserve.exchange.messages import Post
-from afdserve.exchange.nixl_agent import Agent, Place, Run, Transfer, memory_for
+from afdserve.exchange.control.messages import Post
+from afdserve.exchange.lane import layout as mailbox
+from afdserve.exchange.lane.doorbell import Doorbell
+from afdserve.exchange.lane.layout import Mailbox, Rows
+from afdserve.exchange.transports.network import fp8
+from afdserve.exchange.transports.network.nixl_agent import Agent, Place, Run, Transfer, memory_for
 
 CPU = torch.device("cpu")
 

@@ -10,13 +10,13 @@ import time
 import numpy as np
 
 from afdserve.errors import ProtocolError
-from afdserve.exchange.channel import Channel
-from afdserve.exchange.fp8 import PackedRows
-from afdserve.exchange.inbox import Attachment, Inbox, Request, Station
-from afdserve.exchange.mailbox import Mailbox, routing_bytes
-from afdserve.exchange.messages import Answered, Attached, AttachNetwork, Post
-from afdserve.exchange.nixl_agent import Agent, memory_for
-from afdserve.exchange.route import CPU
+from afdserve.exchange.control.channel import Channel
+from afdserve.exchange.control.messages import Answered, Attached, AttachNetwork, Post
+from afdserve.exchange.lane.layout import Mailbox, routing_bytes
+from afdserve.exchange.lane.remote import Attachment, Inbox, Request, Station
+from afdserve.exchange.transports.network.fp8 import PackedRows
+from afdserve.exchange.transports.network.nixl_agent import Agent, memory_for
+from afdserve.exchange.transports.network.relayed_lane import CPU
 
 QUARANTINE_S = 60.0
 

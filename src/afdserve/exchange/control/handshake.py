@@ -11,8 +11,8 @@ import msgspec
 
 from afdserve.config import Endpoint
 from afdserve.errors import ConfigError, Refused
-from afdserve.exchange.channel import MAX_MESSAGE_BYTES, Channel
-from afdserve.exchange.messages import (
+from afdserve.exchange.control.channel import MAX_MESSAGE_BYTES, Channel
+from afdserve.exchange.control.messages import (
     PROTOCOL_VERSION,
     Caller,
     Challenge,

@@ -9,9 +9,9 @@ import torch
 
 from afdserve.config import ConnectorSettings
 from afdserve.errors import ProtocolError
-from afdserve.exchange.doorbell import Doorbell
-from afdserve.exchange.mailbox import Rows
-from afdserve.exchange.messages import Attached, Identity, Post
+from afdserve.exchange.control.messages import Attached, Identity, Post
+from afdserve.exchange.lane.doorbell import Doorbell
+from afdserve.exchange.lane.layout import Rows
 
 
 class Station(NamedTuple):

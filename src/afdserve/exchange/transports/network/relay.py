@@ -13,11 +13,11 @@ import threading
 
 import msgspec
 
-from afdserve.exchange.channel import Channel
-from afdserve.exchange.messages import Identity
+from afdserve.exchange.control.channel import Channel
+from afdserve.exchange.control.messages import Identity
 from afdserve.logs import log
 
-PROGRAM = "afdserve.exchange.relay_process"
+PROGRAM = "afdserve.exchange.transports.network.relay_process"
 FINISH_S = 1.0
 """How long a relay may outlive its rank to finish its transfers. Over TCP, UCX aborts a process
 that cannot send the reply to a read, and that process would be the FFN rank."""

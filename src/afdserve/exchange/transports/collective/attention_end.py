@@ -12,15 +12,22 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
+from afdserve.attention.link import Link
 from afdserve.errors import ExchangeError
-from afdserve.exchange import groups
-from afdserve.exchange.channel import Channel
-from afdserve.exchange.groups import Pair
-from afdserve.exchange.inbox import Attachment, Inbox, Request, Station
-from afdserve.exchange.lane import CHECK_INTERVAL_S, Lane
-from afdserve.exchange.link import Link
-from afdserve.exchange.mailbox import Rows, dtype_of, routing_bytes, row_bytes
-from afdserve.exchange.messages import Answered, AttachCollective, Attached, Identity, Join, Post
+from afdserve.exchange.control.channel import Channel
+from afdserve.exchange.control.messages import (
+    Answered,
+    AttachCollective,
+    Attached,
+    Identity,
+    Join,
+    Post,
+)
+from afdserve.exchange.lane.host import CHECK_INTERVAL_S, Lane
+from afdserve.exchange.lane.layout import Rows, dtype_of, routing_bytes, row_bytes
+from afdserve.exchange.lane.remote import Attachment, Inbox, Request, Station
+from afdserve.exchange.transports.collective import groups
+from afdserve.exchange.transports.collective.groups import Pair
 
 
 class Packet(NamedTuple):

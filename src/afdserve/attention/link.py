@@ -6,11 +6,9 @@ from typing import TYPE_CHECKING
 
 from afdserve.config import Endpoint
 from afdserve.errors import AfdError, ProtocolError, Refused
-from afdserve.exchange import local
-from afdserve.exchange.channel import Channel
-from afdserve.exchange.doorbell import Doorbell
-from afdserve.exchange.handshake import dial
-from afdserve.exchange.messages import (
+from afdserve.exchange.control.channel import Channel
+from afdserve.exchange.control.handshake import dial
+from afdserve.exchange.control.messages import (
     MAX_LANES_PER_PEER,
     Answered,
     AttachCollective,
@@ -20,11 +18,13 @@ from afdserve.exchange.messages import (
     Message,
     Welcome,
 )
-from afdserve.exchange.relay import Job
+from afdserve.exchange.lane.doorbell import Doorbell
+from afdserve.exchange.transports.local import ffn_end as local
+from afdserve.exchange.transports.network.relay import Job
 from afdserve.logs import log
 
 if TYPE_CHECKING:
-    from afdserve.exchange.client import Exchange
+    from afdserve.attention.exchange import Exchange
 
 HEARTBEAT_S = 0.25
 REDIAL_S = 0.2

@@ -22,7 +22,7 @@ import torch
 from afdserve.backends.memory import HostRegion, Region
 from afdserve.config import MAX_FFN_RANKS
 from afdserve.errors import ProtocolError
-from afdserve.exchange.messages import MAX_LAYERS, Identity
+from afdserve.exchange.control.messages import MAX_LAYERS, Identity
 
 TOKEN_BITS = 14
 LAYER_BITS = (MAX_LAYERS - 1).bit_length()

@@ -12,10 +12,8 @@ import msgspec
 import torch
 
 from afdserve.errors import ProtocolError, Refused
-from afdserve.exchange import local
-from afdserve.exchange.channel import MAX_MESSAGE_BYTES, Channel
-from afdserve.exchange.doorbell import Doorbell, Pacer
-from afdserve.exchange.messages import (
+from afdserve.exchange.control.channel import MAX_MESSAGE_BYTES, Channel
+from afdserve.exchange.control.messages import (
     Answered,
     Attached,
     AttachLocal,
@@ -25,9 +23,17 @@ from afdserve.exchange.messages import (
     Message,
     Refusal,
 )
-from afdserve.exchange.nixl_agent import Agent, Place
-from afdserve.exchange.relay import FINISH_S, Job
-from afdserve.exchange.route import CPU, ExactPayload, Fp8Payload, Mirror, Route
+from afdserve.exchange.lane.doorbell import Doorbell, Pacer
+from afdserve.exchange.transports.local import ffn_end as local
+from afdserve.exchange.transports.network.nixl_agent import Agent, Place
+from afdserve.exchange.transports.network.relay import FINISH_S, Job
+from afdserve.exchange.transports.network.relayed_lane import (
+    CPU,
+    ExactPayload,
+    Fp8Payload,
+    Mirror,
+    Route,
+)
 from afdserve.logs import log
 from afdserve.placement import shard_experts
 

@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 import torch
 
-from afdserve.exchange.doorbell import Doorbell
-from afdserve.exchange.mailbox import Mailbox, next_request, rows_needing
+from afdserve.exchange.lane.doorbell import Doorbell
+from afdserve.exchange.lane.layout import Mailbox, next_request, rows_needing
 from afdserve.placement import shard_experts
 
 CHECK_INTERVAL_S = 0.1

@@ -1,0 +1,1 @@
+"""An attention rank's side of the exchange: its links, and failover."""

@@ -1,0 +1,1 @@
+"""The control connection: messages, the handshake, and the checkpoint's fingerprint."""

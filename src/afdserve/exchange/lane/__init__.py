@@ -1,0 +1,1 @@
+"""A lane: its layout in memory, and each side's view of it."""

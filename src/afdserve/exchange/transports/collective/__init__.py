@@ -1,0 +1,1 @@
+"""Rows are sent and received over two-rank process groups."""

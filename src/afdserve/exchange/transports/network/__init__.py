@@ -1,0 +1,1 @@
+"""A relay process carries rows to a copy of the lane on the FFN rank."""
