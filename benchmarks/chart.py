@@ -6,8 +6,8 @@ python -m benchmarks.chart benchmarks/profiles/experts.json > docs/experts.svg
 import argparse
 from pathlib import Path
 
-from afdserve.bench.profile import read_profile
-from afdserve.svg import BLUE, document, rule, text
+from afdserve.plan.profile import read_profile
+from afdserve.plan.svg import BLUE, document, rule, text
 
 BARS = (("vllm_us", "vLLM", "#999"), ("ours_us", "afdserve", BLUE), ("floor_us", "floor", "#222"))
 TOP, HEIGHT, PANEL, BAR = 70, 190, 370, 13

@@ -15,8 +15,8 @@ from concurrent.futures import ThreadPoolExecutor
 from afdserve.bench.server import START_TIMEOUT_S, server
 from afdserve.config import parse_config
 from afdserve.launch.serve import MAX_RESTARTS
+from afdserve.monitor.status import read_status
 from afdserve.ports import reserve_ports
-from afdserve.status import read_status
 
 STREAMS, PROMPT = 8, 16
 WINDOW = 20

@@ -21,9 +21,9 @@ from afdserve.ffn import loop
 from afdserve.ffn.executor import EagerExecutor
 from afdserve.ffn.rank import FfnRank
 from afdserve.launch.supervisor import Supervisor
+from afdserve.monitor.status import read_status
 from afdserve.placement import shard_experts
 from afdserve.ports import free_ports
-from afdserve.status import read_status
 
 HIDDEN, WIDTH, EXPERTS, TOP_K, LAYERS = 48, 16, 7, 3, 3
 IDENTITY = Identity("toy", "float32", None, HIDDEN, EXPERTS, TOP_K, ("a", "b", "c"))

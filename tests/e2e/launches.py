@@ -6,8 +6,8 @@ import shlex
 
 from afdserve.backends.devices import VISIBLE_DEVICES, cpu_environment, nccl_on_one_card
 from afdserve.config import CPU, DEFAULT_HOST, parse_config
-from afdserve.launch.commands import VLLM, additional_config, plugin_environment
 from afdserve.launch.deployment import Launch
+from afdserve.vllm_plugin.command_lines import VLLM, additional_config, plugin_environment
 from afdserve.vllm_plugin.compat import same_runner_environment
 
 MAX_SEQS = 16

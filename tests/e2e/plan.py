@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields, replace
 from afdserve.config import CPU, parse_config
 from afdserve.doctor import Needs
 from afdserve.errors import ConfigError
-from afdserve.launch.commands import without_flags
+from afdserve.vllm_plugin.command_lines import without_flags
 from tests.e2e.settings import GSM8K_LIMIT, GSM8K_THRESHOLD, Settings, SetupError
 from tests.e2e.suites import Scenario, Suite, Topology
 

@@ -5,7 +5,7 @@ import contextlib
 import psutil
 
 from afdserve.config import parse_config
-from afdserve.status import read_status
+from afdserve.monitor.status import read_status
 from tests.e2e.process_utils import GateFailure
 
 

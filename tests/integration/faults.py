@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
-from afdserve.launch.commands import AFD
+from afdserve.vllm_plugin.command_lines import AFD
 from tests.e2e import parity
 from tests.toy import eventually
 

@@ -7,11 +7,11 @@ import urllib.request
 
 from afdserve.backends.devices import cpu_environment
 from afdserve.config import Endpoint, parse_config
-from afdserve.launch.commands import AFD, VLLM, plugin_environment
 from afdserve.launch.serve import answers_health
 from afdserve.launch.supervisor import Supervisor
+from afdserve.monitor.status import read_status
 from afdserve.ports import reserve_ports
-from afdserve.status import read_status
+from afdserve.vllm_plugin.command_lines import AFD, VLLM, plugin_environment
 from tests.e2e import parity
 from tests.integration.oracle import transformers_traces
 

@@ -12,7 +12,7 @@ import openai
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from afdserve.launch.commands import AFD
+from afdserve.vllm_plugin.command_lines import AFD
 from tests.conftest import OLDER_VLLM
 from tests.e2e import parity
 from tests.integration.servers import Servers

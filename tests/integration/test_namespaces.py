@@ -13,8 +13,8 @@ from pathlib import Path
 import pytest
 
 from afdserve.config import parse_config
-from afdserve.launch.commands import AFD
-from afdserve.status import read_status
+from afdserve.monitor.status import read_status
+from afdserve.vllm_plugin.command_lines import AFD
 from tests.integration.faults import Streams, settings
 from tests.integration.servers import SMALL, Servers
 

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
 from afdserve.backends.devices import cpu_environment
-from afdserve.launch.commands import plugin_environment
+from afdserve.vllm_plugin.command_lines import plugin_environment
 from tests.conftest import OLDER_VLLM
 from tests.e2e.checkpoints import COMMON, SMALL
 from tests.integration.servers import Servers

@@ -12,7 +12,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from afdserve.backends.devices import cpu_environment
-from afdserve.launch.commands import plugin_environment
+from afdserve.vllm_plugin.command_lines import plugin_environment
 from tests.sweep import table
 
 FORMAT = 1

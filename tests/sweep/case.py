@@ -11,8 +11,8 @@ from vllm import LLM, ModelRegistry, SamplingParams
 
 from afdserve.config import CPU, parse_config
 from afdserve.launch.ffn import run_ffn_rank
+from afdserve.monitor.status import read_status
 from afdserve.ports import free_ports
-from afdserve.status import read_status
 from tests.e2e import parity
 from tests.e2e.checkpoints import write_checkpoint
 from tests.integration.oracle import transformers_traces
@@ -25,8 +25,8 @@ PROMPTS = parity.token_prompts()[:4]
 SHARED_MODULES = (
     "afdserve.ffn.rank",
     "afdserve.vllm_plugin.cpu.worker",
-    "afdserve.vllm_plugin.ffn_engine",
-    "afdserve.vllm_plugin.worker",
+    "afdserve.vllm_plugin.ffn.engine",
+    "afdserve.vllm_plugin.attention.worker",
     "transformers.modeling_utils",
     "vllm.model_executor.layers.quantization.fp8",
     "vllm.v1.engine.core",

@@ -7,10 +7,11 @@ import pytest
 import torch
 
 from afdserve import cli
-from afdserve.bench import command, experts, timing
-from afdserve.bench.command import CPU_MODEL
-from afdserve.bench.profile import read_profile
+from afdserve.bench import experts, timing
 from afdserve.bench.senders import served_seconds
+from afdserve.cli import bench as command
+from afdserve.cli.bench import CPU_MODEL
+from afdserve.plan.profile import read_profile
 from benchmarks.chart import chart
 
 ROOT = Path(__file__).parents[2]

@@ -13,7 +13,7 @@ from afdserve.backends import devices
 from afdserve.backends.devices import Accelerators
 from afdserve.config import parse_config
 from afdserve.launch import ffn, serve
-from afdserve.launch.commands import AFD, ffn_host_command, plugin_environment
+from afdserve.vllm_plugin.command_lines import AFD, ffn_host_command, plugin_environment
 from tests.toy import Deployment, assert_answers, free_ports
 
 

@@ -9,8 +9,8 @@ from types import ModuleType, SimpleNamespace
 import pytest
 
 from afdserve.errors import ConfigError
-from afdserve.launch.commands import plugin_environment
 from afdserve.vllm_plugin import compat
+from afdserve.vllm_plugin.command_lines import plugin_environment
 
 
 @pytest.mark.parametrize(("installed", "warnings"), [("0.99.0", 1), ("0.35.0+cu130", 0)])

@@ -9,8 +9,8 @@ import yaml
 from prometheus_client import CollectorRegistry, generate_latest
 
 from afdserve import cli, config
-from afdserve.metrics import Scrape, attention_metrics, ffn_metrics
-from afdserve.status_table import slow_side
+from afdserve.monitor.metrics import Scrape, attention_metrics, ffn_metrics
+from afdserve.monitor.status_table import slow_side
 from tests.toy import Deployment, assert_answers, eventually
 
 ROOT = Path(__file__).parents[2]

@@ -9,12 +9,12 @@ import pytest
 
 from afdserve.config import Endpoint, parse_config
 from afdserve.errors import AfdError
-from afdserve.health import serve_health
 from afdserve.launch import serve
 from afdserve.launch.deployment import Deployment, Launch
 from afdserve.launch.supervisor import Supervisor
+from afdserve.monitor.health import serve_health
+from afdserve.monitor.status import merge
 from afdserve.ports import free_ports
-from afdserve.status import merge
 from tests import toy
 
 CRASH = "print('afd: error: Out of luck.'); raise SystemExit(1)"

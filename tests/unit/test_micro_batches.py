@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from vllm.v1.attention.backend import CommonAttentionMetadata
 
+from afdserve.vllm_plugin.attention.micro_batches import Turns
+from afdserve.vllm_plugin.attention.split_metadata import SplitBuilder, choose_cut, reads_ahead
 from afdserve.vllm_plugin.cpu.linear_attention import delta_rule
-from afdserve.vllm_plugin.micro_batches import Turns
-from afdserve.vllm_plugin.split_metadata import SplitBuilder, choose_cut, reads_ahead
 
 QUERY_LENS = st.lists(st.integers(1, 9), min_size=1, max_size=5).map(np.array)
 

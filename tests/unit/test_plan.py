@@ -5,10 +5,10 @@ from pathlib import Path
 import pytest
 
 from afdserve import cli
-from afdserve.bench.profile import read_profile
 from afdserve.plan.costs import GIB, GPUS, Costs, Tuning
 from afdserve.plan.fit import measurements
 from afdserve.plan.layouts import Search
+from afdserve.plan.profile import read_profile
 from afdserve.plan.shape import shape_of
 
 QWEN3_30B = {

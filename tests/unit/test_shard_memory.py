@@ -16,7 +16,7 @@ from vllm.model_executor.layers.fused_moe.config import (
 from vllm.model_executor.model_loader.reload import record_metadata_for_reloading
 
 from afdserve.errors import ConfigError
-from afdserve.vllm_plugin import shard
+from afdserve.vllm_plugin.ffn import shard
 
 EXPERTS, HIDDEN, WIDTH = 4, 32, 16
 HELD = slice(2, 4)

@@ -10,7 +10,7 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.llm_engine import LLMEngine
 
 from afdserve.errors import ConfigError
-from afdserve.vllm_plugin import worker
+from afdserve.vllm_plugin.attention import worker
 from afdserve.vllm_plugin.compat import sleep
 
 GPU = "vllm.v1.worker.gpu_worker.Worker"

@@ -20,8 +20,8 @@ from afdserve.exchange.transports.collective import attention_end as collective
 from afdserve.exchange.transports.network.nixl_agent import memory_for
 from afdserve.exchange.transports.network.relay import Relay
 from afdserve.logs import log
+from afdserve.monitor.status import SERVER_ID
 from afdserve.placement import shard_experts
-from afdserve.status import SERVER_ID
 
 WATCH_S = 0.1
 PROGRESS_S = 10.0

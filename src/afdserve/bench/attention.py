@@ -7,11 +7,11 @@ import torch
 
 from afdserve.bench.child import run_child
 from afdserve.bench.engines import engine_flags, step_floor_seconds, unless_it_fails
-from afdserve.bench.profile import Hardware, Row
 from afdserve.config import DEFAULT_HOST
-from afdserve.launch.commands import additional_config, plugin_environment
+from afdserve.plan.profile import Hardware, Row
 from afdserve.plan.shape import Shape
 from afdserve.ports import free_ports
+from afdserve.vllm_plugin.command_lines import additional_config, plugin_environment
 from afdserve.vllm_plugin.compat import same_runner_environment
 
 IN_PROCESS = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
@@ -25,7 +25,7 @@ def run(
 
     def engine(*flags: str, split: bool = False) -> dict[str, Any]:
         measured: dict[str, Any] = run_child(
-            "afdserve.vllm_plugin.bench_engine",
+            "afdserve.vllm_plugin.bench.engine",
             environment,
             flags=["--model", args.source, *engine_flags(args, device), *flags],
             points=args.points, steps=args.steps, split=split,

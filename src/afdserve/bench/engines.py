@@ -7,10 +7,10 @@ from typing import TypeVar
 
 import torch
 
-from afdserve.bench.profile import Hardware
 from afdserve.errors import AfdError
 from afdserve.logs import log
 from afdserve.plan.costs import Costs, Gpu
+from afdserve.plan.profile import Hardware
 from afdserve.plan.shape import Shape
 from afdserve.vllm_plugin import SEEDED_FORMAT
 

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 
 from afdserve.bench import workload
-from afdserve.bench.profile import Hardware, Row
 from afdserve.bench.timing import median_seconds
 from afdserve.bench.workload import Tokens
 from afdserve.config import MAX_LANE_TOKENS
 from afdserve.errors import AfdError, ConfigError
 from afdserve.experts import FP8_BLOCK
 from afdserve.experts.reference import ExpertWeights, Scales, reference_experts
+from afdserve.plan.profile import Hardware, Row
 from afdserve.plan.shape import Shape
 
 LAYERS, CALLS = 4, 8
@@ -88,7 +88,7 @@ class Contest:
     def peer(self, layer: int, tokens: Tokens, tile: dict[str, int] | None = None) -> Call:
         if self.device.type != "cuda":
             return functools.partial(reference_experts, self.layers[layer][0], *tokens)
-        from afdserve.vllm_plugin.bench_experts import vllm_experts
+        from afdserve.vllm_plugin.bench.experts import vllm_experts
 
         return functools.partial(vllm_experts, *self.layers[layer], *tokens, tile)
 
@@ -114,7 +114,7 @@ class Contest:
         return error
 
     def tuned_peer(self, batches: list[Tokens]) -> Kernel:
-        from afdserve.vllm_plugin.bench_experts import candidate_tiles
+        from afdserve.vllm_plugin.bench.experts import candidate_tiles
 
         picks = len(batches[0][0]) * self.shape.top_k / self.shape.experts
         tiles = [None, *candidate_tiles(picks, fp8=self.dtype == "fp8")]

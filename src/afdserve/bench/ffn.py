@@ -12,12 +12,12 @@ import torch
 from afdserve.bench import workload
 from afdserve.bench.child import run_child
 from afdserve.bench.experts import CALLS, Contest
-from afdserve.bench.profile import Hardware, Row
 from afdserve.config import parse_config
 from afdserve.errors import ConfigError
 from afdserve.exchange.control.messages import Identity
 from afdserve.ffn.executor import MAX_BATCH_TOKENS, EagerExecutor, Executor
 from afdserve.ffn.rank import FfnRank
+from afdserve.plan.profile import Hardware, Row
 from afdserve.plan.shape import Shape
 from afdserve.ports import free_ports
 

@@ -7,8 +7,8 @@ import statistics
 import torch
 
 from afdserve.bench.engines import engine_flags, step_floor_seconds, unless_it_fails
-from afdserve.bench.profile import Hardware, Row
 from afdserve.bench.server import server
+from afdserve.plan.profile import Hardware, Row
 from afdserve.plan.shape import Shape
 
 RUNS = 3

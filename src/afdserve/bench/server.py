@@ -13,10 +13,10 @@ from typing import Any
 
 from afdserve.config import DEFAULT_HOST, MAX_FFN_RANKS, Endpoint
 from afdserve.errors import AfdError
-from afdserve.launch.commands import AFD, VLLM, plugin_environment
 from afdserve.launch.serve import answers_health
 from afdserve.launch.supervisor import Child, Supervisor
 from afdserve.ports import reserve_ports
+from afdserve.vllm_plugin.command_lines import AFD, VLLM, plugin_environment
 
 START_TIMEOUT_S = 900
 MARGIN = 16

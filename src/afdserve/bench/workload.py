@@ -2,9 +2,9 @@
 
 import torch
 
-from afdserve.bench.profile import DTYPE_NAMES, Hardware
 from afdserve.experts import FP8_BLOCK
 from afdserve.experts.reference import ExpertWeights, Scales
+from afdserve.plan.profile import DTYPE_NAMES, Hardware
 from afdserve.plan.shape import Shape
 
 DTYPES = {name: getattr(torch, full) for name, full in DTYPE_NAMES.items()}

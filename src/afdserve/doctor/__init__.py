@@ -13,8 +13,8 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from afdserve.arguments import one_of
 from afdserve.backends.devices import VISIBLE_DEVICES, check_devices, find_accelerators
+from afdserve.cli.arguments import one_of
 from afdserve.config import (
     CPU,
     DEFAULT_API_PORT,

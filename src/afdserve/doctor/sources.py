@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from afdserve.errors import ConfigError
-from afdserve.launch.commands import has_flag
+from afdserve.vllm_plugin.command_lines import has_flag
 
 DEFAULT_HUB = "https://huggingface.co"
 HUB_TIMEOUT_S = 10.0

@@ -13,7 +13,7 @@ from afdserve.exchange.lane.doorbell import Doorbell, Pacer
 from afdserve.exchange.lane.remote import Inbox, Request
 from afdserve.ffn.executor import Executor
 from afdserve.ffn.scheduler import Scheduler
-from afdserve.status import BATCH_TOKEN_BOUNDS
+from afdserve.monitor.status import BATCH_TOKEN_BOUNDS
 
 DEVICE_TIMEOUT_S = 120.0
 T = TypeVar("T")

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from afdserve.backends.devices import Accelerators, check_devices, cpu_environment, nccl_on_one_card
 from afdserve.config import CPU, DEFAULT_API_PORT, AfdConfig, Device, Endpoint, parse_config
 from afdserve.errors import ConfigError
-from afdserve.launch.commands import AFD, VLLM, additional_config, has_flag
 from afdserve.logs import log
+from afdserve.vllm_plugin.command_lines import AFD, VLLM, additional_config, has_flag
 
 DRAIN_S = 2
 """How long requests may finish after a signal. More would take Ctrl-C past ten seconds."""

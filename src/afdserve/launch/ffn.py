@@ -15,10 +15,10 @@ from afdserve.backends.devices import (
 )
 from afdserve.config import CPU, AfdConfig, Device, Endpoint
 from afdserve.errors import AfdError, ConfigError, report
-from afdserve.health import serve_health
-from afdserve.launch.commands import plugin_environment
 from afdserve.logs import log
-from afdserve.status import merge
+from afdserve.monitor.health import serve_health
+from afdserve.monitor.status import merge
+from afdserve.vllm_plugin.command_lines import plugin_environment
 from afdserve.vllm_plugin.compat import check_version, importing_vllm
 
 
@@ -77,7 +77,7 @@ def _serve(
         endpoint = Endpoint(config.endpoint(rank).host, http_port)
         serve_health(endpoint, "--http-port", lambda: merge([server.report()]))
 
-    from afdserve.vllm_plugin.ffn_engine import ffn_config, ffn_executor, open_device
+    from afdserve.vllm_plugin.ffn.engine import ffn_config, ffn_executor, open_device
 
     vllm_config = ffn_config(arguments, server.shards)
     opened = open_device(device)

@@ -12,13 +12,13 @@ from collections.abc import Callable
 from afdserve.config import Endpoint
 from afdserve.errors import AfdError, ConfigError
 from afdserve.exchange.control.handshake import check_may_listen
-from afdserve.health import serve_health
-from afdserve.launch.commands import plugin_environment
 from afdserve.launch.deployment import Deployment
 from afdserve.launch.supervisor import Child, StopRequest, Supervisor
 from afdserve.logs import log
+from afdserve.monitor.health import serve_health
+from afdserve.monitor.status import Status, ask_ranks, merge
 from afdserve.ports import check_free
-from afdserve.status import Status, ask_ranks, merge
+from afdserve.vllm_plugin.command_lines import plugin_environment
 from afdserve.vllm_plugin.compat import check_version
 
 POLL_S = 0.2

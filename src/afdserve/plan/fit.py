@@ -5,9 +5,9 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from afdserve.bench.profile import Profile
 from afdserve.errors import ConfigError
 from afdserve.plan.costs import Costs, Gpu, Tuning
+from afdserve.plan.profile import Profile
 
 PULL = 0.02
 """Toward the built-in constants, so that those which the profiles say little about stay put."""

@@ -1,7 +1,7 @@
 """The sweep over A:F ratios as an SVG chart."""
 
 from afdserve.plan.layouts import Layout
-from afdserve.svg import BLUE, ORANGE, document, rule, text
+from afdserve.plan.svg import BLUE, ORANGE, document, rule, text
 
 LEFT, TOP, WIDTH, HEIGHT = 70, 60, 560, 260
 SERIES = (("AFD", False, BLUE), ("AFD with overlap", True, ORANGE))

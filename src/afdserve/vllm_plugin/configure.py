@@ -12,11 +12,11 @@ from afdserve.backends.devices import check_devices, cpu_tuning, find_accelerato
 from afdserve.config import CPU, AfdConfig, parse_config
 from afdserve.errors import ConfigError
 from afdserve.logs import log
+from afdserve.monitor.status import SERVER_ID
 from afdserve.placement import shard_experts
-from afdserve.status import SERVER_ID
 from afdserve.vllm_plugin.compat import data_parallel, front_end, is_tested, moved, sleep
 
-WORKER_MODULE = "afdserve.vllm_plugin.worker"
+WORKER_MODULE = "afdserve.vllm_plugin.attention.worker"
 MOE_OP = "vllm::afd_moe"
 
 UNSUPPORTED_FLAGS = {
@@ -90,7 +90,7 @@ def adjust_arguments(args: Any, config: AfdConfig) -> None:
         settings["connector"] = "collective"
     args.additional_config = {**args.additional_config, "afd": settings}
     if current_platform.device_type == "npu":
-        from afdserve.vllm_plugin import ascend
+        from afdserve.vllm_plugin.devices import npu as ascend
 
         ascend.adjust_arguments(args, config)
     moved.choose_runner(args, splits_steps=bool(settings.get("enable_dbo")))
@@ -128,7 +128,7 @@ def adjust_config(vllm_config: VllmConfig) -> None:
     if config.attention_devices and not current_platform.is_cpu():
         _assign_devices(vllm_config, config)
     if current_platform.device_type == "npu":
-        from afdserve.vllm_plugin import ascend
+        from afdserve.vllm_plugin.devices import npu as ascend
 
         ascend.check_config(vllm_config)
     if not parallel.worker_cls.startswith(WORKER_MODULE):

@@ -17,8 +17,8 @@ from vllm.model_executor.layers.fused_moe.runner.shared_experts import SharedExp
 from vllm.model_executor.model_loader.utils import get_model_architecture
 
 from afdserve.attention.exchange import Exchange
-from afdserve.vllm_plugin.micro_batches import Turns
-from afdserve.vllm_plugin.survey import refuse_online_quantization, with_own_loader
+from afdserve.vllm_plugin.attention.micro_batches import Turns
+from afdserve.vllm_plugin.model_info import refuse_online_quantization, with_own_loader
 
 LOADING_METHODS = {"weight_loader", "load_weights", "get_expert_mapping"}
 

@@ -14,12 +14,12 @@ from afdserve.backends import devices
 from afdserve.config import parse_config
 from afdserve.errors import ConfigError
 from afdserve.exchange.control.messages import StepCounters
-from afdserve.vllm_plugin import ascend
+from afdserve.vllm_plugin.attention.micro_batches import Turns
+from afdserve.vllm_plugin.attention.runner import Step
 from afdserve.vllm_plugin.compat.runner_v1 import Runner
-from afdserve.vllm_plugin.micro_batches import Turns
-from afdserve.vllm_plugin.runner import Step
+from afdserve.vllm_plugin.devices import npu as ascend
+from afdserve.vllm_plugin.ffn.shard import ShardExperts
 from afdserve.vllm_plugin.seam import RemoteExperts, Seam, replace_routed_experts
-from afdserve.vllm_plugin.shard import ShardExperts
 from tests import toy
 from tests.unit.ascend import stand_in_vllm_ascend
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from afdserve import doctor
 from afdserve.launch import supervisor
-from afdserve.status import Status
+from afdserve.monitor.status import Status
 from tests.e2e import cache, launches, process_utils, ranks, runner, trial
 
 

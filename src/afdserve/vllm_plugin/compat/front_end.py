@@ -16,8 +16,8 @@ from prometheus_client.multiprocess import MultiProcessCollector
 from vllm.v1.engine.exceptions import EngineDeadError
 
 from afdserve.config import AfdConfig
-from afdserve.metrics import Scrape, attention_metrics
-from afdserve.status import SERVER_ID, read_status
+from afdserve.monitor.metrics import Scrape, attention_metrics
+from afdserve.monitor.status import SERVER_ID, read_status
 from afdserve.vllm_plugin.compat import moved, wrap
 
 METRICS_ROUTE = "vllm.entrypoints.serve.instrumentator.metrics"

@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 from vllm.config import CUDAGraphMode
 
+from afdserve.vllm_plugin.attention.runner import AttentionRunner, Step
+from afdserve.vllm_plugin.attention.split_metadata import SplitBuilder, reads_ahead
 from afdserve.vllm_plugin.compat import wrap
-from afdserve.vllm_plugin.runner import AttentionRunner, Step
+from afdserve.vllm_plugin.model_info import served_draft
 from afdserve.vllm_plugin.seam import Seam
-from afdserve.vllm_plugin.split_metadata import SplitBuilder, reads_ahead
-from afdserve.vllm_plugin.survey import served_draft
 
 OVERRIDDEN = (
     "_dummy_run",

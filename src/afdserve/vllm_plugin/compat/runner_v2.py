@@ -7,9 +7,9 @@ from typing import Any
 
 from vllm.config import CUDAGraphMode
 
+from afdserve.vllm_plugin.attention.runner import AttentionRunner, Step
+from afdserve.vllm_plugin.attention.split_metadata import SplitBuilder, reads_ahead
 from afdserve.vllm_plugin.compat import wrap
-from afdserve.vllm_plugin.runner import AttentionRunner, Step
-from afdserve.vllm_plugin.split_metadata import SplitBuilder, reads_ahead
 
 
 class Runner(AttentionRunner):

@@ -17,7 +17,7 @@ def _serve(original: Callable[[argparse.Namespace], None], args: argparse.Namesp
     try:
         config = from_additional_config(args.additional_config)
         if config is not None and config.role == "ffn":
-            from afdserve.launch.commands import ffn_host_command
+            from afdserve.vllm_plugin.command_lines import ffn_host_command
 
             command = ffn_host_command(args, config, sys.argv[sys.argv.index("serve") + 1 :])
             sys.stdout.flush()

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from vllm.v1.attention.backend import CommonAttentionMetadata
 
+from afdserve.vllm_plugin.attention.micro_batches import Halves
 from afdserve.vllm_plugin.compat import moved
-from afdserve.vllm_plugin.micro_batches import Halves
 
 
 def choose_cut(query_lens: np.ndarray, *, whole_requests: bool) -> int | None:

@@ -26,8 +26,8 @@ from afdserve.ffn.executor import MAX_BATCH_TOKENS, EagerExecutor, Executor
 from afdserve.logs import log
 from afdserve.vllm_plugin.compat import moved
 from afdserve.vllm_plugin.configure import check_model, refuse_unsupported
-from afdserve.vllm_plugin.own_kernels import fastest
-from afdserve.vllm_plugin.shard import load_shard
+from afdserve.vllm_plugin.ffn.banks import fastest
+from afdserve.vllm_plugin.ffn.shard import load_shard
 
 MODEL_ARGUMENTS = (
     "model", "revision", "code_revision", "trust_remote_code", "hf_token", "hf_overrides",
@@ -118,7 +118,7 @@ def ffn_executor(
         ensure_model_parallel_initialized(1, 1, backend="gloo")
         init_workspace_manager(device)
         if device.type == "npu":
-            from afdserve.vllm_plugin import ascend
+            from afdserve.vllm_plugin.devices import npu as ascend
 
             ascend.prepare_ffn_rank(vllm_config)
         started = time.monotonic()

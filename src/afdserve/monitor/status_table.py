@@ -10,7 +10,7 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from afdserve.status import Entry, Status
+from afdserve.monitor.status import Entry, Status
 
 COLUMNS = {
     "attention": (

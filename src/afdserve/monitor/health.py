@@ -9,9 +9,9 @@ from typing import Any
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
 
 from afdserve.config import Endpoint
-from afdserve.metrics import Scrape, ffn_metrics
+from afdserve.monitor.metrics import Scrape, ffn_metrics
+from afdserve.monitor.status import Status
 from afdserve.ports import listen
-from afdserve.status import Status
 
 
 def serve_health(

@@ -22,9 +22,7 @@ from afdserve.exchange.control.messages import Identity
 from afdserve.experts.cpu.matmul import fits_bfloat16, suits_kernel
 from afdserve.placement import shard_experts
 from afdserve.vllm_plugin.compat import hook
-from afdserve.vllm_plugin.plain_experts import PlainMethod
-from afdserve.vllm_plugin.seam import replace_routed_experts
-from afdserve.vllm_plugin.survey import (
+from afdserve.vllm_plugin.model_info import (
     expert_layers,
     has_experts,
     identify,
@@ -32,6 +30,8 @@ from afdserve.vllm_plugin.survey import (
     served_draft,
     with_own_loader,
 )
+from afdserve.vllm_plugin.plain_experts import PlainMethod
+from afdserve.vllm_plugin.seam import replace_routed_experts
 
 UNLOADED = torch.tensor(list(b"\xff\xa5afd?\xff\xff"), dtype=torch.uint8)
 """Marks both ends of each expert's matrices. vLLM's own check misses an absent expert."""

@@ -11,10 +11,10 @@ import numpy as np
 from vllm.compilation.cuda_graph import CUDAGraphWrapper
 from vllm.config import CompilationMode
 
+from afdserve.vllm_plugin.attention.micro_batches import SplittingModel
+from afdserve.vllm_plugin.attention.split_metadata import SplitBuilder, choose_cut
 from afdserve.vllm_plugin.compat import hook
-from afdserve.vllm_plugin.micro_batches import SplittingModel
 from afdserve.vllm_plugin.seam import Seam
-from afdserve.vllm_plugin.split_metadata import SplitBuilder, choose_cut
 
 Base: Any = object
 

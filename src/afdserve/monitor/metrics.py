@@ -11,7 +11,7 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
-from afdserve.status import BATCH_TOKEN_BOUNDS, Entry, Status
+from afdserve.monitor.status import BATCH_TOKEN_BOUNDS, Entry, Status
 
 FFN_COUNTERS = {
     "requests": "Requests answered.",

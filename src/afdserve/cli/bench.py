@@ -12,13 +12,13 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from afdserve.arguments import list_of, one_of, whole
 from afdserve.backends.devices import find_accelerators
 from afdserve.bench.child import run_child
-from afdserve.bench.profile import DTYPE_NAMES, Hardware, Profile
+from afdserve.cli.arguments import list_of, one_of, whole
 from afdserve.config import MAX_LANE_TOKENS
 from afdserve.errors import ConfigError
 from afdserve.experts import MAX_BATCH_REQUESTS
+from afdserve.plan.profile import DTYPE_NAMES, Hardware, Profile
 from afdserve.plan.shape import model_source, read_config, shape_of
 
 GPU_MODEL = {

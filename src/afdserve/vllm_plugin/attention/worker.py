@@ -21,13 +21,13 @@ from afdserve.errors import AfdError, ConfigError, ExchangeError, report
 from afdserve.exchange.transports.network.nixl_agent import check_interface
 from afdserve.ffn.rank import device_id
 from afdserve.logs import log
+from afdserve.vllm_plugin.attention.micro_batches import Turns
 from afdserve.vllm_plugin.compat import data_parallel, moved
 from afdserve.vllm_plugin.compat.construction import on_construction
 from afdserve.vllm_plugin.compat.opaque_moe import make_opaque
 from afdserve.vllm_plugin.configure import settings_of
-from afdserve.vllm_plugin.micro_batches import Turns
+from afdserve.vllm_plugin.model_info import expert_layers, has_experts, identify, served_draft
 from afdserve.vllm_plugin.seam import RemoteExperts, Seam, replace_routed_experts
-from afdserve.vllm_plugin.survey import expert_layers, has_experts, identify, served_draft
 from afdserve.vllm_plugin.weight_guard import SplitWeightGuard
 
 SHARED_CARD_KV_FRACTION = 0.6
@@ -108,7 +108,7 @@ class AttentionWorker(Base):
             )
         self.afd_layers += expert_layers(model, RemoteExperts)
         if self.device.type == "npu":
-            from afdserve.vllm_plugin import ascend
+            from afdserve.vllm_plugin.devices import npu as ascend
 
             ascend.restore_seam(model)
         outside_graphs = self.afd_config.connector == "collective" or self.device.type == "cpu"

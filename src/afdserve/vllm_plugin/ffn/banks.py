@@ -7,7 +7,7 @@ import torch
 
 from afdserve.experts.reference import ExpertWeights
 from afdserve.logs import log
-from afdserve.vllm_plugin.shard import ShardExperts
+from afdserve.vllm_plugin.ffn.shard import ShardExperts
 
 
 def fastest(layer: ShardExperts) -> Any:

@@ -121,7 +121,7 @@ def _attention_rank(engine: Engine, points: list[list[int]]) -> dict[str, list[T
 def measure(flags: list[str], points: list[list[int]], steps: int, split: bool) -> dict[str, Any]:
     """`points` are pairs of batch and context."""
     if split:
-        from afdserve.vllm_plugin import worker
+        from afdserve.vllm_plugin.attention import worker
 
         worker.Exchange = PlayedExchange  # type: ignore[misc]
     engine = Engine(flags, steps)

@@ -9,12 +9,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from afdserve.bench.profile import read_profile
 from afdserve.errors import ConfigError
 from afdserve.plan.costs import GPUS, Costs
 from afdserve.plan.fit import fit, gpu_of, measurements
 from afdserve.plan.layouts import Layout, Search
 from afdserve.plan.plot import sweep_svg
+from afdserve.plan.profile import read_profile
 from afdserve.plan.shape import model_source, read_config, shape_of
 
 PLAN_VERSION = 1

@@ -6,8 +6,9 @@ import sys
 from typing import Any, NoReturn
 
 from afdserve import __version__, doctor
-from afdserve.arguments import host, port, whole
-from afdserve.bench import command as bench
+from afdserve.cli import bench
+from afdserve.cli import plan as planner
+from afdserve.cli.arguments import host, port, whole
 from afdserve.config import (
     KEY_ALIASES,
     parse_config,
@@ -17,9 +18,8 @@ from afdserve.config import (
 )
 from afdserve.doctor.sources import check_model_path
 from afdserve.errors import AfdError, ConfigError, report
-from afdserve.launch.commands import has_flag
 from afdserve.launch.deployment import DRAIN_S, Wishes, plan_deployment
-from afdserve.plan import command as planner
+from afdserve.vllm_plugin.command_lines import has_flag
 
 SETTING_FLAGS = {
     "--ffn-replicas": ("ffn_replicas", "R", "copies of each shard (default 1)"),
@@ -210,8 +210,8 @@ def _ffn(args: argparse.Namespace, flags: list[str]) -> int:
 
 
 def _status(args: argparse.Namespace, flags: list[str]) -> int:
-    from afdserve.status import read_status
-    from afdserve.status_table import print_status, watch_status
+    from afdserve.monitor.status import read_status
+    from afdserve.monitor.status_table import print_status, watch_status
 
     config = parse_config(_settings(args)[0])
     if args.watch:

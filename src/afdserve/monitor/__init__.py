@@ -1,0 +1,1 @@
+"""A deployment's status, metrics and health."""

@@ -1,0 +1,1 @@
+"""An attention rank: vLLM's worker and model runner, with our additions."""

@@ -1,0 +1,1 @@
+"""What the plugin does differently on each kind of device."""
