@@ -19,10 +19,10 @@ import torch
 from afdserve.attention.exchange import Exchange
 from afdserve.config import DEFAULT_HOST, parse_config
 from afdserve.exchange.control.messages import Identity
-from afdserve.exchange.lane import layout as mailbox
+from afdserve.exchange.lane import layout
 from afdserve.exchange.transports.network.nixl_agent import Agent, Place, Run
-from afdserve.ffn.executor import EagerExecutor
 from afdserve.ffn.rank import FfnRank
+from afdserve.ffn.warm_up import ready_executor
 from afdserve.ports import reserve_ports
 
 IDENTITY = Identity("none", "bfloat16", None, 2048, 128, 8, ("first", "second"))
@@ -48,15 +48,7 @@ def serve(port, device):
     rank = FfnRank(parse_config({"port": port}), 0)
     rank.identify(IDENTITY)
     echo = [lambda hidden, ids, weights: hidden] * len(IDENTITY.layers)
-    if device.type == "cuda":
-        from afdserve.ffn.cuda_executor import CudaExecutor
-
-        executor = CudaExecutor(echo, range(IDENTITY.experts), IDENTITY, device)
-        executor.warm_up()
-        executor.capture()
-    else:
-        executor = EagerExecutor(echo, range(IDENTITY.experts), device)
-    rank.serve(executor, device)
+    rank.serve(ready_executor(echo, range(IDENTITY.experts), IDENTITY, device), device)
 
 
 def bare_agents(tokens, device, *, passive):
@@ -64,7 +56,7 @@ def bare_agents(tokens, device, *, passive):
     for segments in SEGMENTS.values():
         with mock.patch.dict(os.environ, segments):
             agent = Agent(None, DEFAULT_HOST, passive=passive)
-        memory = torch.ones(2, tokens * mailbox.row_bytes(IDENTITY), device=device).byte()
+        memory = torch.ones(2, tokens * layout.row_bytes(IDENTITY), device=device).byte()
         agent.register(memory)
         yield agent, memory
 

@@ -12,12 +12,12 @@ PING, PONG = 0, 64
 def _side(descriptor_path, leads, barrier, results):
     import torch
 
-    from afdserve.backends.cuda.driver import wait_for_value
+    from afdserve.backends import backend_of
     from afdserve.backends.memory import HostRegion
 
-    device = torch.device("cuda", 0)
+    backend = backend_of(torch.device("cuda", 0))
     region = HostRegion(4096, os.open(descriptor_path, os.O_RDWR))
-    words = region.on(device).view(torch.int32)
+    words = backend.view(region).view(torch.int32)
     own, other = (words[at : at + 1] for at in ((PING, PONG) if leads else (PONG, PING)))
     own.fill_(0)
     torch.cuda.synchronize()
@@ -27,7 +27,7 @@ def _side(descriptor_path, leads, barrier, results):
             # The signal is a one-word kernel, so the card must switch to each process in turn.
             if leads:
                 own.fill_(trip)
-            wait_for_value(other.data_ptr(), trip)
+            backend.wait_for_value(other.data_ptr(), trip)
             if not leads:
                 own.fill_(trip)
     samples = []

@@ -18,8 +18,8 @@ from afdserve.config import parse_config
 from afdserve.exchange.control.messages import Identity
 from afdserve.experts.reference import ExpertWeights, reference_experts
 from afdserve.ffn import loop
-from afdserve.ffn.executor import EagerExecutor
 from afdserve.ffn.rank import FfnRank
+from afdserve.ffn.warm_up import ready_executor
 from afdserve.launch.supervisor import Supervisor
 from afdserve.monitor.status import read_status
 from afdserve.placement import shard_experts
@@ -34,7 +34,7 @@ def weights(layer, held=range(EXPERTS), device=CPU):
     draw = torch.Generator().manual_seed(layer)
     up = torch.randn(EXPERTS, 2 * WIDTH, HIDDEN, generator=draw) / HIDDEN**0.5
     down = torch.randn(EXPERTS, HIDDEN, WIDTH, generator=draw) / WIDTH**0.5
-    return ExpertWeights(*(part[held.start : held.stop].to(device) for part in (up, down)))
+    return ExpertWeights(*(part[list(held)].to(device) for part in (up, down)))
 
 
 def batch(tokens, seed=0, device=CPU):
@@ -69,18 +69,11 @@ def dense_layer(held):
     return layer
 
 
-def executor(rank, device=CPU, before=lambda: None):
-    held = shard_experts(rank.shard, rank.shards, EXPERTS)
+def executor(rank, device=CPU, before=lambda: None, held=None):
+    held = held or shard_experts(rank.shard, rank.shards, EXPERTS)
     layers = [dense_layer(weights(layer, held, device)) for layer in range(LAYERS)]
-    if device.type == "cpu":
-        hooked = [lambda *args, layer=layer: (before(), layer(*args))[1] for layer in layers]
-        return EagerExecutor(hooked, held, device)
-    from afdserve.ffn.cuda_executor import CudaExecutor
-
-    made = CudaExecutor(layers, held, IDENTITY, device)
-    made.warm_up()
-    made.capture()
-    return made
+    hooked = [lambda *args, layer=layer: (before(), layer(*args))[1] for layer in layers]
+    return ready_executor(hooked, held, IDENTITY, device)
 
 
 def eventually(condition, timeout=30):
@@ -100,11 +93,13 @@ class Deployment(contextlib.ExitStack):
         self.config = parse_config(self.settings)
         self._supervisor = None
 
-    def ffn(self, rank=0, identity=IDENTITY, before=lambda: None, **settings):
+    def ffn(self, rank=0, identity=IDENTITY, before=lambda: None, held=None, **settings):
         """An FFN rank on a thread. `before` is called ahead of each computation."""
         server = FfnRank(parse_config({**self.settings, **settings}), rank)
         server.identify(identity)
-        thread = threading.Thread(target=server.serve, args=(executor(server, CPU, before), CPU))
+        thread = threading.Thread(
+            target=server.serve, args=(executor(server, CPU, before, held), CPU)
+        )
         thread.start()
         self.callback(thread.join, 10)
         self.callback(server.stop)

@@ -81,7 +81,7 @@ def test_a_replacement_answers_the_replay_that_a_killed_rank_left_waiting(connec
         step = Step(d.attention(device=GPU), 4)
         first.process.send_signal(signal.SIGSTOP)
         step.launch(1)
-        eventually(lambda: step.exchange.mailboxes[0][0].unanswered(0, 0))
+        eventually(lambda: step.exchange.lanes[0].memory.unanswered(0, 0))
         first.process.kill()
         first.process.wait()
         d.ffn_process(0, "cuda:0")

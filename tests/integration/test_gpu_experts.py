@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from afdserve.backends.cuda.early_launch import is_hopper
+from afdserve.backends import backend_of
+from afdserve.backends.cuda import HOPPER
 from tests.unit import fused_cases
 
 pytestmark = pytest.mark.gpu
@@ -16,6 +17,6 @@ GPU = torch.device("cuda", 0)
     [((1,), 1), ((1, 2), 4), ((3, 1, 9), 16), ((37, 1), 48), ((1,), 96), ((200, 77, 400), 704)],
 )
 def test_requests_get_their_own_sums(dtype, sizes, bound):
-    if not is_hopper(GPU):
+    if backend_of(GPU).capability != HOPPER:
         pytest.skip("other GPUs use vLLM's kernels")
     fused_cases.check(dtype, GPU, sizes, bound, hidden=1280, width=384)

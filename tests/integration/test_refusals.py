@@ -18,7 +18,6 @@ from tests.integration.servers import Servers
 
 CONFIGURE = """
 import json, sys
-from unittest import mock
 from vllm.engine.arg_utils import EngineArgs
 from afdserve.errors import ConfigError
 
@@ -26,10 +25,9 @@ for name, arguments in json.loads(sys.argv[1]).items():
     try:
         config = EngineArgs(skip_tokenizer_init=True, **arguments).create_engine_config()
         if name.endswith("on a GPU"):
-            from afdserve.vllm_plugin import configure
+            from afdserve.vllm_plugin import configure, devices
 
-            with mock.patch.object(configure.current_platform, "is_cpu", lambda: False):
-                configure._check_micro_batches(config)
+            configure._check_micro_batches(config, devices.support_for("cuda"))
         outcome = f"{config.parallel_config.worker_cls} {config.model_config.is_moe}"
     except ConfigError as error:
         outcome = str(error)

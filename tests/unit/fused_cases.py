@@ -4,8 +4,9 @@ import torch
 
 from afdserve.bench import workload
 from afdserve.bench.experts import TOLERANCE
-from afdserve.experts.cuda.batch import FAR, Batch
+from afdserve.experts.cuda.batch import FAR, FIRST, Batch
 from afdserve.experts.cuda.fused import FusedExperts
+from afdserve.experts.formats import BlockFp8
 from afdserve.experts.reference import ExpertWeights, reference_experts
 from afdserve.plan.shape import shape_of
 
@@ -17,13 +18,15 @@ def check(dtype, device, sizes, bound, hidden=256, width=128, rows=None):
     config = {"hidden_size": hidden, "moe_intermediate_size": width, "num_experts": EXPERTS}
     config |= {"num_hidden_layers": 1, "num_attention_heads": 1, "vocab_size": 1}
     shape = shape_of(config | {"num_experts_per_tok": TOP_K})
-    whole, scales = workload.seeded_layer(shape, dtype, 0, device)
+    whole = workload.seeded_layer(shape, dtype, 0, device)
     part = slice(HELD.start, HELD.stop)
-    layer = ExpertWeights(whole.up[part], whole.down[part])
-    scales = scales and (scales[0][part], scales[1][part])
+    format = (
+        BlockFp8(tuple(x[part] for x in whole.format.scales)) if dtype == "fp8" else whole.format
+    )
+    layer = ExpertWeights(whole.up[part], whole.down[part], format=format)
     rows = rows or dtype
-    batch = Batch(HELD, hidden, TOP_K, workload.row_dtype(rows), bound, device)
-    fused = FusedExperts(ExpertWeights(layer.up.clone(), layer.down), EXPERTS, scales)
+    batch = Batch(len(HELD), hidden, TOP_K, workload.row_dtype(rows), bound, device)
+    fused = FusedExperts(ExpertWeights(layer.up.clone(), layer.down, format=format), EXPERTS)
     load = torch.zeros(EXPERTS + 1, dtype=torch.int64, device=device)
     for routing in ("uniform", "skewed"):  # The second finds the first's buffers and counters.
         requests = []
@@ -34,12 +37,13 @@ def check(dtype, device, sizes, bound, hidden=256, width=128, rows=None):
             requests.append((x, ids, weights, guarded))
             load += ids.flatten().bincount(minlength=EXPERTS + 1)
         batch.table = batch.table_for(requests)
-        batch.table[::2, FAR.value] = 1
+        batch.table[::2, FAR.value], batch.table[:, FIRST.value] = 1, HELD.start
         fused.serve(batch, bound)
-        wide = workload.widened(layer, scales)
         for x, ids, weights, guarded in requests:
-            wanted = reference_experts(wide, x.float(), ids - HELD.start, weights)
+            wanted = reference_experts(layer, x.float(), ids - HELD.start, weights)
             errors = (guarded[:-1] - wanted).norm(dim=1)
             assert (errors <= 2 * TOLERANCE[dtype] * wanted.norm(dim=1)).all(), errors
             assert guarded[-1].isnan().all()
     assert batch.load.tolist() == load[part].tolist()
+    called = fused(x, ids - HELD.start, weights)
+    torch.testing.assert_close(called, guarded[:-1], atol=TOLERANCE[dtype], rtol=TOLERANCE[dtype])

@@ -8,52 +8,69 @@ import ctypes
 import torch
 from triton.runtime import interpreter
 
-from afdserve.exchange.lane import layout as mailbox
-from afdserve.exchange.lane.layout import Mailbox
-from afdserve.exchange.lane.remote import Request, Signal
-from afdserve.exchange.lane.stream import CudaLane
+from afdserve.backends.cpu import CpuBackend
+from afdserve.config import ConnectorSettings
+from afdserve.exchange.lane import layout
+from afdserve.exchange.lane.base import LaneContext, Routed
+from afdserve.exchange.lane.doorbell import Doorbell
+from afdserve.exchange.lane.layout import LaneMemory
+from afdserve.exchange.lane.remote import RankContext
+from afdserve.exchange.lane.stream import StreamLane
+from afdserve.exchange.transports.local.descriptors import describe
+from afdserve.exchange.transports.local.ffn_end import MappedLane
 from afdserve.ffn.cuda_executor import CudaExecutor
-from afdserve.placement import shard_experts
+from afdserve.placement import Placement
 from tests import toy
 from tests.unit import fused_cases
 
-SHARDS = 2
+HELD = [(4, 0, 2), (1, 3, 5, 6)]
 
 
-class InterpretedLane(CudaLane):
+class RecordingBackend(CpuBackend):
+    """A stream that notes whether each wait would have ended, and never waits."""
+
     def __init__(self):
-        super().__init__(Mailbox.allocate(toy.IDENTITY, 16, SHARDS, toy.CPU), SHARDS, toy.CPU)
+        super().__init__(toy.CPU)
         self.woken = []
-        for shard in range(SHARDS):
-            self.box.holds[shard] = shard
 
-    def _hold_stream(self, address, value):
+    def wait_for_value(self, address, value):
         self.woken.append(ctypes.c_int32.from_address(address).value == value)
 
-    def request(self, shard):
-        word, control = self.box.request[0], self.box.control.data.data_ptr()
-        layer = mailbox.layer_of(word)
-        stamp_at, wake_at = mailbox.STAMP_AT + 8 * shard, mailbox.WAKE_AT + 4 * shard
-        rows, signal = self.box.rows(shard, toy.CPU), Signal(control + stamp_at, control + wake_at)
-        return Request(None, layer, mailbox.tokens_of(word), rows, signal, word)
+
+class InterpretedLane(StreamLane):
+    """Each shard has the slot of its own number."""
+
+    def __init__(self, held=HELD):
+        backend, shards = RecordingBackend(), len(held)
+        owners = torch.tensor([Placement(toy.EXPERTS, held).table] * toy.LAYERS, dtype=torch.int32)
+        context = LaneContext(toy.IDENTITY, backend, 16, shards, owners, None, None)
+        super().__init__(context, LaneMemory.allocate(toy.IDENTITY, 16, shards, backend))
+        self.woken, self.remote = backend.woken, []
+        for shard in range(shards):
+            self.memory.holds[shard] = self.memory.route[0][shard] = shard
+            rank = RankContext(toy.IDENTITY, backend, shard, Doorbell(), ConnectorSettings())
+            offer, _ = describe([self], shard)
+            self.remote.append(MappedLane(rank, 0, self.memory, self.doorbell, offer))
+
+    def send(self, layer, request, rows, split=False):
+        self.dispatch(layer, Routed(*request, split), rows)
 
 
-def executor(shard):
-    held = shard_experts(shard, SHARDS, toy.EXPERTS)
+def executor(held):
     layers = [toy.dense_layer(toy.weights(layer, held)) for layer in range(toy.LAYERS)]
     return CudaExecutor(layers, held, toy.IDENTITY, toy.CPU)
 
 
 def serve(executors, lanes):
     for shard, serving in enumerate(executors):
-        batch = [lane.request(shard) for lane in lanes]
-        serving.start(batch)
-        assert serving.finished() == batch
+        if batch := [x for lane in lanes if (x := lane.remote[shard].take()).tokens]:
+            serving.start(batch)
+            assert serving.finished() == batch
 
 
 def answer(lane, tokens):
     out = torch.full((tokens, toy.HIDDEN), torch.nan)
-    lane.wait(out)
+    lane.combine(out)
     return out
 
 
@@ -70,22 +87,45 @@ def check_fused_experts():
     fused_cases.check("fp8", toy.CPU, (1, 4), 8, rows="fp16")
 
 
+def check_skipped_shards(executors, lane):
+    """A shard that owns no pick is told so and is not waited for, whatever its slot holds."""
+    hidden, ids, weights = toy.batch(3)
+    ids[:] = torch.tensor([0, 4, toy.EXPERTS])
+    lane.send(0, (hidden, ids, weights), range(3))
+    assert [layout.tokens_of(word) for word in lane.memory.request[:2]] == [3, 0]
+    serve(executors[:1], [lane])
+    torch.testing.assert_close(answer(lane, 3), toy.expected(0, hidden, ids, weights))
+    assert lane.woken[-2:] == [True, True] and not lane.memory.fault[0]
+
+    # Owners beyond the first 32, in one half of a split step.
+    held = [()] * 70
+    held[0], held[31], held[32], held[69] = (0, 1, 2), (3, 4), (5,), (6,)
+    wide = InterpretedLane(held)
+    ids[:] = torch.tensor([3, 5, 6])
+    wide.send(2, (hidden, ids, weights), range(3), split=True)
+    asked, skip = (layout.next_request(0, 2, tokens, split=True) for tokens in (3, 0))
+    assert list(wide.memory.request[:70]) == [
+        asked if x in (31, 32, 69) else skip for x in range(70)
+    ]
+
+
 def main():
     check_fused_experts()
-    executors = [executor(shard) for shard in range(SHARDS)]
+    executors = [executor(held) for held in HELD]
     one, other = InterpretedLane(), InterpretedLane()
 
     # Two lanes of unequal size in one batch; the second sends a slice of its rows.
     first, second = toy.batch(1, 1), toy.batch(9, 2)
-    one.post(2, *first, range(1))
-    other.post(2, *second, range(2, 9))
-    assert one.box.request[0] == mailbox.next_request(0, 2, 1)
+    one.send(2, first, range(1))
+    other.send(2, second, range(2, 9))
+    assert other.memory.request[0] == layout.next_request(0, 2, 7)
     serve(executors, [one, other])
     torch.testing.assert_close(answer(one, 1), toy.expected(2, *first))
     torch.testing.assert_close(answer(other, 7), toy.expected(2, *second)[2:])
 
     load = torch.cat([first[1], second[1][2:]]).flatten().bincount(minlength=toy.EXPERTS)
-    assert [n for e in executors for n in e.expert_load().values()] == load.tolist()
+    counted = {int(e): n for serving in executors for e, n in serving.expert_load().items()}
+    assert counted == dict(enumerate(load.tolist()))
 
     # Padding is not sent, and comes back as zeros. The table's stale row is ignored.
     for seed in range(2):
@@ -93,26 +133,27 @@ def main():
         wanted = toy.expected(1, hidden[:3], ids[:3], weights[:3])
         hidden[3], ids[3] = torch.nan, 10**6
         one.set_padding(4, 3)
-        one.post(1, hidden, ids, weights, range(4))
-        assert mailbox.tokens_of(one.box.request[0]) == 3
-        other.box.wake[0] = 0
+        one.send(1, (hidden, ids, weights), range(4))
+        assert layout.tokens_of(one.memory.request[0]) == 3
+        other.memory.wake[0] = 0
         serve(executors, [one])
         torch.testing.assert_close(answer(one, 4), torch.cat([wanted, torch.zeros(1, toy.HIDDEN)]))
-        assert other.box.wake[0] == 0
-    assert all(one.woken) and not one.box.fault[0]
+        assert other.memory.wake[0] == 0
+    assert all(one.woken) and not one.memory.fault[0]
+    check_skipped_shards(executors, one)
 
     # A replica's late answer, to a request that the lane has moved on from, wakes nobody.
-    one.post(1, *toy.batch(2), range(2))
-    late = one.request(0)
-    one.post(1, *toy.batch(2), range(2))
+    one.send(1, toy.batch(6), range(6))
+    late = one.remote[0].take()
+    one.send(1, toy.batch(6), range(6))
     executors[0].start([late])
-    assert executors[0].finished() == [late] and one.box.wake[0] == 0
+    assert executors[0].finished() == [late] and one.memory.wake[0] == 0
 
     # Woken with one shard's answer missing, the lane reports a fault.
-    one.post(1, *toy.batch(2), range(2))
+    one.send(1, toy.batch(6), range(6))
     serve(executors[:1], [one])
-    answer(one, 2)
-    assert one.woken[-2:] == [True, False] and one.box.fault[0]
+    answer(one, 6)
+    assert one.woken[-2:] == [True, False] and one.memory.fault[0]
     print("kernels agree")
 
 

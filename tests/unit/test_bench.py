@@ -8,9 +8,9 @@ import torch
 
 from afdserve import cli
 from afdserve.bench import experts, timing
+from afdserve.bench.defaults import CPU_MODEL
 from afdserve.bench.senders import served_seconds
 from afdserve.cli import bench as command
-from afdserve.cli.bench import CPU_MODEL
 from afdserve.plan.profile import read_profile
 from benchmarks.chart import chart
 
@@ -48,7 +48,7 @@ def test_a_wrong_kernel_gets_no_figure(bench, monkeypatch):
     def wrong(self, layer, tokens):
         return lambda: torch.zeros_like(tokens[0])
 
-    monkeypatch.setattr(experts.Contest, "ours", wrong)
+    monkeypatch.setattr(experts.KernelComparison, "ours", wrong)
     status, out, err = bench("experts --tokens 2")
     assert status != 0 and not out and "is off by 1 of its norm" in err
 

@@ -1,6 +1,7 @@
 import os
 import platform
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -11,12 +12,12 @@ from hypothesis import strategies as st
 from afdserve.errors import ConfigError
 from afdserve.exchange.lane.layout import Rows
 from afdserve.exchange.lane.remote import Request
-from afdserve.experts.cpu import CpuExperts
-from afdserve.experts.cpu import matmul as cpu_matmul
+from afdserve.experts.cpu import CpuExperts, matmul
 from afdserve.experts.cpu.layer import CompiledLayer
 from afdserve.experts.cpu.matmul import Format
 from afdserve.experts.reference import ACTIVATIONS, ExpertWeights, reference_experts
 from afdserve.ffn.executor import EagerExecutor
+from afdserve.placement import entry
 
 STAND_IN = f"-include {Path(__file__).with_name('stand_in_intrinsics.h')}"
 X86 = [pytest.mark.slow, pytest.mark.skipif(platform.machine() != "x86_64", reason="x86 flags")]
@@ -40,7 +41,7 @@ def three_threads():
 def kernel(request):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CC", f"{os.environ.get('CC', 'cc')} {request.param}")
-        built = cpu_matmul.kernel.__wrapped__()
+        built = matmul.kernel.__wrapped__()
     assert Format.PANELS in built.formats or request.param != STAND_IN
     return built
 
@@ -68,7 +69,7 @@ def test_the_reference_on_an_example_worked_by_hand():
 
 
 def test_the_kernel_builds_here():
-    assert cpu_matmul.kernel() is not None
+    assert matmul.kernel() is not None
 
 
 @given(
@@ -188,17 +189,17 @@ def test_rows_of_the_wrong_size_are_refused():
 
 def test_weights_are_narrowed_only_when_nothing_is_lost():
     exact = torch.randn(3, 8, 16).bfloat16().float()
-    assert cpu_matmul.narrowed(exact).dtype == torch.bfloat16
+    assert matmul.narrowed(exact).dtype == torch.bfloat16
     exact[2, 7, 15] = 1.0001
-    assert cpu_matmul.narrowed(exact).dtype == torch.float32
+    assert matmul.narrowed(exact).dtype == torch.float32
 
 
 def test_without_a_compiler_torch_computes_the_same(monkeypatch, tmp_path):
     monkeypatch.setenv("CC", "no-such-compiler")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(cpu_matmul, "kernel", cpu_matmul.kernel.__wrapped__)
+    monkeypatch.setattr(matmul, "kernel", matmul.kernel.__wrapped__)
     layer, *request = case(3, 48, 16, torch.bfloat16)
-    assert cpu_matmul.kernel() is None
+    assert matmul.kernel() is None
     torch.testing.assert_close(CpuExperts(layer)(*request), reference_experts(layer, *request))
 
 
@@ -211,8 +212,10 @@ def test_an_unknown_activation_is_refused_by_name():
 def test_an_executor_answers_and_counts_alike_in_place_and_merged(requests):
     layer, hidden, ids, weights = case(9, 64, 32, torch.float32)
     executor = EagerExecutor([CpuExperts(layer)], range(2, 7), torch.device("cpu"))
-    lanes = [Rows(hidden, ids, weights, torch.zeros_like(hidden)) for _ in range(requests)]
-    batch = [Request(None, 0, 9, rows) for rows in lanes]
+    picks = torch.where(ids < 2, entry(0) + ids, entry(1) + ids - 2).int()
+    lanes = [Rows(hidden, picks, weights, torch.zeros_like(hidden)) for _ in range(requests)]
+    second_shard = SimpleNamespace(context=SimpleNamespace(shard=1))
+    batch = [Request(second_shard, 0, 9, rows) for rows in lanes]
     executor.start(batch)
     assert executor.finished() == batch
     for rows in lanes:

@@ -102,7 +102,7 @@ def test_the_network_moves_only_the_rows_that_a_shard_needs(ranks):
     before = [rank.report()[0]["tokens"] for rank in ffn]
     answer = exchange.compute(0, hidden, ids, weights)
     torch.testing.assert_close(answer, toy.expected(0, hidden, ids, weights))
-    wanted = [3, 0, 10] if deployment.config.connector == "network" else [10, 10, 10]
+    wanted = [3, 0, 10] if deployment.config.connector == "network" else [10, 0, 10]
     eventually(
         lambda: [r.report()[0]["tokens"] - b for r, b in zip(ffn, before, strict=True)] == wanted
     )
@@ -266,13 +266,13 @@ def test_closing_releases_a_waiting_request():
 
 
 def test_collective_ranks_that_reach_the_shards_in_opposite_orders_still_meet(monkeypatch):
-    attach = link.Link._attach
+    offer = link.Link.offer
 
-    def late_for_the_other_shard(self, welcome):
-        time.sleep(0.5 * (self.slot != self._exchange.caller.rank))
-        return attach(self, welcome)
+    def late_for_the_other_shard(self, message):
+        time.sleep(0.5 * (self.slot != self._caller.rank))
+        return offer(self, message)
 
-    monkeypatch.setattr(link.Link, "_attach", late_for_the_other_shard)
+    monkeypatch.setattr(link.Link, "offer", late_for_the_other_shard)
     with Deployment(connector="collective", num_ffn_ranks=2) as d, ThreadPoolExecutor() as pool:
         for rank in range(2):
             d.ffn(rank)

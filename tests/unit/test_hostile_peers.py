@@ -16,9 +16,9 @@ from hypothesis import strategies as st
 from afdserve.backends.memory import HostRegion
 from afdserve.errors import ConfigError, ProtocolError, Refused
 from afdserve.exchange.control import handshake, messages
-from afdserve.exchange.control.messages import Attached, AttachNetwork, Caller, Post
-from afdserve.exchange.lane import layout as mailbox
-from afdserve.ffn.listener import MAX_STRANGERS
+from afdserve.exchange.control.messages import Attached, AttachNetwork, Caller, Dispatch
+from afdserve.exchange.lane import layout
+from afdserve.ffn.listener import MAX_UNPROVEN
 from tests import toy
 from tests.toy import Deployment, assert_answers, eventually
 
@@ -28,7 +28,7 @@ VALID = [
     messages.Hello(b"nonce", b"proof", Caller(0, "host", 1, "server"), toy.IDENTITY),
     messages.AttachLocal(1, 16, 0, 1, False, 4096, True),
     messages.Heartbeat(True, ["local"], messages.StepCounters(3)),
-    Post(1, 2, 3, b"routing"),
+    Dispatch(1, 2, 3, b"routing"),
 ]
 
 
@@ -104,27 +104,27 @@ def test_200_silent_connections_keep_nobody_out(rank):
             stack.enter_context(socket.create_connection(d.config.endpoint(0))) for _ in range(200)
         ]
         assert_answers(d.attention(9), 3)
-        eventually(lambda: process.num_threads() <= threads + MAX_STRANGERS + 2)
+        eventually(lambda: process.num_threads() <= threads + MAX_UNPROVEN + 2)
         for sock in silent:
             assert_dropped(sock)
 
 
 @pytest.mark.parametrize(
-    ("post", "complaint"),
+    ("header", "complaint"),
     [
-        (Post(0, 3, 1, bytes(24)), "layer 3 is beyond"),
-        (Post(0, 0, 17, bytes(24 * 17)), "17 tokens are more"),
-        (Post(0, 0, 2, bytes(24)), "24 bytes of routing"),
-        (Post(1, 0, 1, bytes(24)), "unexpected Post"),
-        (Post(0, 0, 1, bytes(5 << 20)), "over the limit"),
+        (Dispatch(0, 3, 1, bytes(24)), "layer 3 is beyond"),
+        (Dispatch(0, 0, 17, bytes(24 * 17)), "17 tokens are more"),
+        (Dispatch(0, 0, 2, bytes(24)), "24 bytes of routing"),
+        (Dispatch(1, 0, 1, bytes(24)), "unexpected Dispatch"),
+        (Dispatch(0, 0, 1, bytes(5 << 20)), "over the limit"),
     ],
 )
-def test_a_member_is_held_to_the_limits(rank, post, complaint):
+def test_a_member_is_held_to_the_limits(rank, header, complaint):
     with member(rank[0], 5) as channel:
         channel.send(AttachNetwork(1, 16))
         channel.expect(Attached, 60)
         with contextlib.suppress(ConnectionError):
-            channel.send(post)
+            channel.send(header)
         with pytest.raises(Refused, match=complaint):
             channel.receive(30)
 
@@ -138,8 +138,8 @@ def test_expert_ids_out_of_range_reach_no_kernel(rank):
 
 def test_a_lane_that_announces_too_many_tokens_is_dropped(rank):
     exchange = rank[0].attention(7)
-    box = exchange.mailboxes[0][0]
-    box.request[0] = mailbox.next_request(0, 0, box.tokens + 1)
+    memory = exchange.lanes[0].memory
+    memory.request[0] = layout.next_request(0, 0, memory.tokens + 1)
     exchange.ring()
     eventually(lambda: "tokens are more than" in exchange.links[0].problem)
     exchange.close()

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from vllm.v1.attention.backend import CommonAttentionMetadata
 
-from afdserve.vllm_plugin.attention.micro_batches import Turns
+from afdserve.vllm_plugin.attention.micro_batches import MicroBatchSwitch
 from afdserve.vllm_plugin.attention.split_metadata import SplitBuilder, choose_cut, reads_ahead
 from afdserve.vllm_plugin.cpu.linear_attention import delta_rule
 
@@ -95,7 +95,7 @@ def half(turns, order, layers, fails=False):
 
 
 def test_the_halves_alternate_layer_by_layer():
-    turns, order = Turns(), []
+    turns, order = MicroBatchSwitch(), []
     for _ in range(2):
         assert turns.run(half(turns, order, 2), half(turns, order, 2)) == (0, 1)
     assert order == [(0, 0), (1, 0), (0, 1), (1, 1)] * 2
@@ -103,7 +103,7 @@ def test_the_halves_alternate_layer_by_layer():
 
 @pytest.mark.parametrize("failing", [0, 1])
 def test_a_half_that_fails_does_not_strand_the_other(failing):
-    turns, order = Turns(), []
+    turns, order = MicroBatchSwitch(), []
     halves = [half(turns, order, 1 if i == failing else 3, i == failing) for i in range(2)]
     with pytest.raises(KeyError, match=str(failing)):
         turns.run(*halves)

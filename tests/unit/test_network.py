@@ -17,7 +17,7 @@ import torch
 
 from afdserve.errors import Refused
 from afdserve.exchange.control import handshake, messages
-from afdserve.exchange.control.messages import Attached, AttachNetwork, Caller, Post
+from afdserve.exchange.control.messages import Attached, AttachNetwork, Caller, Dispatch
 from afdserve.exchange.transports.network import ffn_end as network
 from afdserve.exchange.transports.network import fp8, nixl_agent
 from afdserve.exchange.transports.network.relayed_lane import row_runs
@@ -127,20 +127,20 @@ def test_an_fp8_peer_is_held_to_its_lane(ranks):
     with contextlib.closing(channel):
         channel.send(AttachNetwork(1, 16, fp8=True))
         assert channel.expect(Attached, 60).fp8
-        channel.send(Post(0, 0, 17, bytes(24 * 17)))
+        channel.send(Dispatch(0, 0, 17, bytes(24 * 17)))
         with pytest.raises(Refused, match="17 tokens are more"):
             channel.receive(30)
 
 
 def test_an_ffn_rank_that_ignores_the_request_for_fp8_is_refused(ranks, monkeypatch):
     exchange = ranks[1]
-    accept, link = network.Mirrors.accept, exchange.links[0]
+    accept, link = network.End.accept, exchange.links[0]
 
     def ignoring(self, message, channel):
         return accept(self, msgspec.structs.replace(message, fp8=False), channel)
 
     with monkeypatch.context() as patch:
-        patch.setattr(network.Mirrors, "accept", ignoring)
+        patch.setattr(network.End, "accept", ignoring)
         link.channel.shutdown()
         eventually(lambda: link.refused and "network_fp8" in link.problem)
     assert_near_answers(exchange, 5)
@@ -148,11 +148,11 @@ def test_an_ffn_rank_that_ignores_the_request_for_fp8_is_refused(ranks, monkeypa
 
 FREEZES_BEFORE_ITS_SECOND_ANSWER_IS_READ = """
 import itertools, os, signal, time
-from afdserve.exchange.transports.network.ffn_end import NetworkInbox
+from afdserve.exchange.transports.network.ffn_end import CopiedLane
 from afdserve.ports import free_ports
 from tests import toy
 
-def answered(self, request, real=NetworkInbox.answered, count=itertools.count()):
+def answered(self, request, real=CopiedLane.answered, count=itertools.count()):
     if next(count) != 1:
         real(self, request)
     elif not os.fork():
@@ -161,7 +161,7 @@ def answered(self, request, real=NetworkInbox.answered, count=itertools.count())
         real(self, request)
         os._exit(0)
 
-NetworkInbox.answered = answered
+CopiedLane.answered = answered
 toy.main()
 """
 
@@ -185,7 +185,7 @@ def stuck_read():
 @pytest.mark.slow
 def test_the_relay_outlives_a_read_that_ends_after_its_link(stuck_read):
     _, ffn, exchange, waiting = stuck_read
-    relay = exchange.relay._running[0]
+    relay = exchange.ends[-1].relay._running[0]
     eventually(lambda: not exchange.links[0].attached)
     ffn.send_signal(signal.SIGCONT)
     waiting.result(120)
@@ -196,14 +196,14 @@ def test_the_relay_outlives_a_read_that_ends_after_its_link(stuck_read):
 @pytest.mark.slow
 def test_a_late_read_does_not_overwrite_the_answer_of_a_replacement(stuck_read):
     deployment, ffn, exchange, waiting = stuck_read
-    relay, box = exchange.relay._running[0], exchange.mailboxes[0][0]
+    relay, memory = exchange.ends[-1].relay._running[0], exchange.lanes[0].memory
     exchange.links[0].endpoint = deployment.ffn(port=free_ports()).listener.endpoint
     waiting.result(120)
     assert_answers(exchange, 300, seed=2)
-    before = box.payload.data.clone()
+    before = memory.payload.data.clone()
     ffn.send_signal(signal.SIGCONT)
     time.sleep(2)
-    assert box.payload.data.equal(before)
+    assert memory.payload.data.equal(before)
     assert relay.poll() == 1
 
 

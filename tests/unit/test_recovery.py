@@ -11,8 +11,8 @@ import pytest
 
 from afdserve.errors import ExchangeError, Refused
 from afdserve.exchange.lane import host as lane
-from afdserve.exchange.lane.doorbell import Pacer
-from afdserve.exchange.transports.local.ffn_end import LocalInbox
+from afdserve.exchange.lane.doorbell import PollPolicy
+from afdserve.exchange.transports.local.ffn_end import MappedLane
 from afdserve.exchange.transports.network import ffn_end as network
 from afdserve.exchange.transports.network.relay_process import MAX_REJOINS
 from afdserve.ffn.attachments import Attachments
@@ -32,7 +32,7 @@ def start_unanswered(pool, exchange, ffn):
     ffn.process.send_signal(signal.SIGSTOP)
     eventually(lambda: psutil.Process(ffn.process.pid).status() == psutil.STATUS_STOPPED)
     future = pool.submit(assert_answers, exchange, 7, 7, 1)
-    eventually(lambda: exchange.mailboxes[0][0].unanswered(0, 0))
+    eventually(lambda: exchange.lanes[0].memory.unanswered(0, 0))
     return future
 
 
@@ -169,7 +169,7 @@ def test_a_rank_that_keeps_returning_without_answering_does_not_hold_a_request(m
     with Deployment(recovery_timeout_s=1) as d:
         d.ffn()
         exchange = d.attention()
-        monkeypatch.setattr(LocalInbox, "take", broken)
+        monkeypatch.setattr(MappedLane, "take", broken)
         with pytest.raises(ExchangeError, match="shard 0"):
             assert_answers(exchange, 2)
 
@@ -211,8 +211,8 @@ def test_a_killed_relay_is_replaced():
         d.ffn()
         exchange = d.attention()
         assert_answers(exchange, 2)
-        exchange.relay._running[0].kill()
-        exchange.relay._running[0].wait()
+        exchange.ends[-1].relay._running[0].kill()
+        exchange.ends[-1].relay._running[0].wait()
         assert_answers(exchange, 6)
 
 
@@ -232,14 +232,14 @@ def test_an_idle_rank_sleeps_stays_ready_and_exits_on_sigterm(connector):
 
 
 def test_a_request_wakes_both_sides_without_waiting_for_a_poll(monkeypatch):
-    monkeypatch.setattr(Pacer, "SLEEP_S", 3600)
+    monkeypatch.setattr(PollPolicy, "SLEEP_S", 3600)
     monkeypatch.setattr(lane, "CHECK_INTERVAL_S", 3600)
     with ThreadPoolExecutor() as pool, Deployment() as d:
         d.ffn()
         exchange = d.attention()
-        d.callback(exchange.mailboxes[0][1].ring)
+        d.callback(exchange.lanes[0].doorbell.ring)
         d.callback(exchange.close)
-        time.sleep(2 * Pacer.SPIN_S)
+        time.sleep(2 * PollPolicy.SPIN_S)
         pool.submit(assert_answers, exchange, 2).result(30)
 
 

@@ -12,11 +12,11 @@ LAYERS, WAIT = 12, 2.0
 
 
 class Lane:
-    def __init__(self, lane=0):
-        self.lane = lane
+    def __init__(self, number=0):
+        self.number = number
 
 
-def post(scheduler, lane, layer, now=0.0, tokens=1):
+def dispatch(scheduler, lane, layer, now=0.0, tokens=1):
     request = Request(lane, layer, tokens, None)
     scheduler.add(request, now)
     return request
@@ -25,7 +25,7 @@ def post(scheduler, lane, layer, now=0.0, tokens=1):
 def after_layer_0(wait, *lanes):
     scheduler = Scheduler(LAYERS, 100, wait)
     for lane in lanes:
-        post(scheduler, lane, 0)
+        dispatch(scheduler, lane, 0)
     while batch := scheduler.next_batch(0.0):
         for request in batch:
             scheduler.answered(request, 0.0)
@@ -35,9 +35,9 @@ def after_layer_0(wait, *lanes):
 def test_sync_holds_a_layer_until_the_other_lane_arrives():
     a, b = Lane(), Lane()
     scheduler = after_layer_0(WAIT, a, b)
-    first = post(scheduler, a, 1, 0.5)
+    first = dispatch(scheduler, a, 1, 0.5)
     assert scheduler.next_batch(0.5) == [] and scheduler.patience(0.5) == WAIT
-    second = post(scheduler, b, 1, 1.5)
+    second = dispatch(scheduler, b, 1, 1.5)
     assert scheduler.next_batch(1.5) == [first, second]
     counters = scheduler.counters
     assert (counters.waits, counters.wait_timeouts, counters.wait_seconds) == (1, 0, 1.0)
@@ -46,31 +46,35 @@ def test_sync_holds_a_layer_until_the_other_lane_arrives():
 def test_sync_gives_up_at_its_bound_and_soon_stops_waiting_at_all():
     a, b = Lane(), Lane()
     scheduler = after_layer_0(WAIT, a, b)
-    request = post(scheduler, a, 1)
+    request = dispatch(scheduler, a, 1)
     assert scheduler.next_batch(WAIT - 0.01) == []
     assert scheduler.next_batch(WAIT) == [request] and scheduler.counters.wait_timeouts == 1
     later = ACTIVE_FOR_WAITS * WAIT
-    assert [post(scheduler, a, 2, later)] == scheduler.next_batch(later)
+    assert [dispatch(scheduler, a, 2, later)] == scheduler.next_batch(later)
 
 
 def test_a_lane_waits_for_neither_the_other_micro_batch_nor_a_departed_rank():
     a, other_half, departed = Lane(0), Lane(1), Lane(0)
     scheduler = after_layer_0(WAIT, a, other_half, departed)
     scheduler.forget(departed)
-    assert [post(scheduler, a, 1)] == scheduler.next_batch(0.0)
+    assert [dispatch(scheduler, a, 1)] == scheduler.next_batch(0.0)
 
 
 def test_async_serves_the_oldest_layer_and_merges_what_is_ready():
     a, b, c = Lane(), Lane(), Lane(1)
     scheduler = after_layer_0(0.0, a, b, c)
-    late, early, merged = post(scheduler, a, 7), post(scheduler, b, 1), post(scheduler, c, 7)
+    late, early, merged = (
+        dispatch(scheduler, a, 7),
+        dispatch(scheduler, b, 1),
+        dispatch(scheduler, c, 7),
+    )
     assert [scheduler.next_batch(0.0) for _ in range(3)] == [[late, merged], [early], []]
     assert scheduler.counters.waits == 0
 
 
 def test_a_batch_stays_within_the_token_limit():
     scheduler = Scheduler(LAYERS, 100, WAIT)
-    requests = [post(scheduler, Lane(), 0, tokens=tokens) for tokens in (60, 40, 30)]
+    requests = [dispatch(scheduler, Lane(), 0, tokens=tokens) for tokens in (60, 40, 30)]
     assert [scheduler.next_batch(0.0) for _ in range(2)] == [requests[:2], requests[2:]]
 
 
@@ -80,24 +84,24 @@ def simulate(wait, attention_times, seed, halves=1):
     lanes = [Lane(index % halves) for index in range(len(attention_times))]
     arrivals = [(draw.uniform(0, LAYERS), index, 0) for index in range(len(lanes))]
     heapq.heapify(arrivals)
-    now, sizes, posted, longest = 0.0, [], {}, 0.0
+    now, sizes, dispatched, longest = 0.0, [], {}, 0.0
     while len(sizes) < 1500:
         while arrivals and arrivals[0][0] <= now:
             at, index, layer = heapq.heappop(arrivals)
-            posted[post(scheduler, lanes[index], layer, now)] = at
+            dispatched[dispatch(scheduler, lanes[index], layer, now)] = at
         batch = scheduler.next_batch(now)
         if not batch:
             now = min(now + scheduler.patience(now), arrivals[0][0] if arrivals else 1e9) + 1e-9
             continue
         sizes.append(len(batch))
-        longest = max(longest, *(now - posted.pop(request) for request in batch))
+        longest = max(longest, *(now - dispatched.pop(request) for request in batch))
         now += compute
         for request in batch:
             scheduler.answered(request, now)
-            index, layer = lanes.index(request.inbox), (request.layer + 1) % LAYERS
+            index, layer = lanes.index(request.lane), (request.layer + 1) % LAYERS
             gap = attention_times[index] * draw.uniform(0.8, 1.2) + (layer == 0)
             heapq.heappush(arrivals, (now + gap, index, layer))
-    return sizes, max([longest, *(now - at for at in posted.values())])
+    return sizes, max([longest, *(now - at for at in dispatched.values())])
 
 
 @pytest.mark.parametrize("seed", range(5))

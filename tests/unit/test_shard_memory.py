@@ -16,7 +16,7 @@ from vllm.model_executor.layers.fused_moe.config import (
 from vllm.model_executor.model_loader.reload import record_metadata_for_reloading
 
 from afdserve.errors import ConfigError
-from afdserve.vllm_plugin.ffn import shard
+from afdserve.vllm_plugin.ffn import loading, shard
 
 EXPERTS, HIDDEN, WIDTH = 4, 32, 16
 HELD = slice(2, 4)
@@ -74,8 +74,8 @@ def by_data(model, up, down):
 
 def load(model, fill):
     loader = mock.Mock(load_weights=lambda *_: fill())
-    with mock.patch.object(shard, "get_model_loader", lambda _: loader):
-        shard._load(mock.Mock(), None, model, 2)
+    with mock.patch.object(loading, "get_model_loader", lambda _: loader):
+        loading._load(mock.Mock(), None, model, 2)
 
 
 def storages(model):

@@ -1,7 +1,7 @@
 """The accelerators of this host, found without importing torch."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
@@ -70,9 +70,13 @@ def find_accelerators() -> Accelerators:
     return Accelerators(CPU, 0)
 
 
+def accelerators_among(devices: Iterable[Device]) -> list[int]:
+    return [int(device) for device in devices if device != CPU]
+
+
 def check_devices(devices: Sequence[Device], found: Accelerators) -> None:
-    for device in devices:
-        if device == CPU or int(device) < found.count:
+    for device in accelerators_among(devices):
+        if device < found.count:
             continue
         if not found.count:
             raise ConfigError(f"Device {device} does not exist: there is no accelerator. Use cpu.")

@@ -7,6 +7,7 @@ of them. Either side may die while the other still reads or writes it.
 import fcntl
 import mmap
 import os
+from collections.abc import Callable
 from typing import Protocol
 
 import torch
@@ -22,10 +23,6 @@ class Region(Protocol):
 
     def close(self) -> None:
         """Let go of the region. No device work may still refer to it."""
-
-
-_pinned: set["HostRegion"] = set()
-"""Keeps pinned regions mapped until they are closed. The driver remembers their addresses."""
 
 
 class HostRegion:
@@ -44,24 +41,9 @@ class HostRegion:
         self.size = size
         self.view = memoryview(mmap.mmap(self.fd, size))
         self.data = torch.frombuffer(self.view, dtype=torch.uint8)
-        self._on_device: torch.Tensor | None = None
-
-    def on(self, device: torch.device) -> torch.Tensor:
-        """The same bytes as `device` addresses them, pinned on first use."""
-        if device.type != "cuda":
-            return self.data
-        if self._on_device is None:
-            from afdserve.backends.cuda import driver as cuda
-
-            self._on_device = cuda.pin(self.data, device)
-            _pinned.add(self)
-        return self._on_device
+        self.on_close: list[Callable[[], None]] = []
 
     def close(self) -> None:
-        if self._on_device is not None:
-            from afdserve.backends.cuda import driver as cuda
-
-            cuda.unpin(self.data)
-            self._on_device = None
-            _pinned.remove(self)
+        while self.on_close:
+            self.on_close.pop()()
         os.close(self.fd)

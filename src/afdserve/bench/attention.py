@@ -7,6 +7,7 @@ import torch
 
 from afdserve.bench.child import run_child
 from afdserve.bench.engines import engine_flags, step_floor_seconds, unless_it_fails
+from afdserve.bench.responder import SimulatedExchange
 from afdserve.config import DEFAULT_HOST
 from afdserve.plan.profile import Hardware, Row
 from afdserve.plan.shape import Shape
@@ -17,6 +18,13 @@ from afdserve.vllm_plugin.compat import same_runner_environment
 IN_PROCESS = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
 
 
+def measure(split: bool, **arguments: Any) -> dict[str, Any]:
+    """Runs in the engine's own process."""
+    from afdserve.vllm_plugin.bench import engine
+
+    return engine.measure(exchange=SimulatedExchange if split else None, **arguments)
+
+
 def run(
     args: argparse.Namespace, shape: Shape, device: torch.device, hardware: Hardware
 ) -> tuple[list[Row], Row]:
@@ -25,7 +33,7 @@ def run(
 
     def engine(*flags: str, split: bool = False) -> dict[str, Any]:
         measured: dict[str, Any] = run_child(
-            "afdserve.vllm_plugin.bench.engine",
+            __name__,
             environment,
             flags=["--model", args.source, *engine_flags(args, device), *flags],
             points=args.points, steps=args.steps, split=split,

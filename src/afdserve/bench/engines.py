@@ -7,12 +7,13 @@ from typing import TypeVar
 
 import torch
 
+from afdserve.backends import backend_of
 from afdserve.errors import AfdError
 from afdserve.logs import log
 from afdserve.plan.costs import Costs, Gpu
 from afdserve.plan.profile import Hardware
 from afdserve.plan.shape import Shape
-from afdserve.vllm_plugin import SEEDED_FORMAT
+from afdserve.vllm_plugin.command_lines import SEEDED_FORMAT
 
 SPARE_TOKENS = 256
 T = TypeVar("T")
@@ -27,7 +28,7 @@ def engine_flags(args: argparse.Namespace, device: torch.device) -> list[str]:
         "--max-model-len", str(longest), "--max-num-seqs", str(batches[-1]),
         "--max-num-batched-tokens", str(max(8192, 2 * batches[-1])),
     ]  # fmt: skip
-    if device.type == "cuda":
+    if backend_of(device).graphs:
         graphs = {"cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": batches}
         flags += ["--compilation-config", json.dumps({"mode": 0, **graphs})]
     else:

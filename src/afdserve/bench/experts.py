@@ -1,20 +1,21 @@
 """`afd bench experts`: one layer's kernels against vLLM's, or on a CPU against plain torch."""
 
 import argparse
+import dataclasses
 import functools
 import statistics
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import torch
 
 from afdserve.bench import workload
+from afdserve.bench.defaults import defaults_for
 from afdserve.bench.timing import median_seconds
 from afdserve.bench.workload import Tokens
-from afdserve.config import MAX_LANE_TOKENS
 from afdserve.errors import AfdError, ConfigError
 from afdserve.experts import FP8_BLOCK
-from afdserve.experts.reference import ExpertWeights, Scales, reference_experts
+from afdserve.experts.bank import ExpertBank, own_bank
+from afdserve.experts.reference import ExpertWeights, reference_experts
 from afdserve.plan.profile import Hardware, Row
 from afdserve.plan.shape import Shape
 
@@ -27,70 +28,47 @@ Kernel = Callable[[int, Tokens], Call]
 """(layer, tokens) -> the call that computes them."""
 
 
-class Contest:
+class KernelComparison:
     """Seeded layers in one dtype, with our kernel and its peer."""
 
     def __init__(self, shape: Shape, dtype: str, device: torch.device, hardware: Hardware) -> None:
-        if dtype == "fp8" and device.type != "cuda":
+        defaults = defaults_for(hardware.backend)
+        if dtype == "fp8" and dtype not in defaults.dtypes:
             raise ConfigError("FP8 experts need a GPU. Use --dtype bf16.")
         if dtype == "fp8" and (shape.hidden | shape.expert_width) % FP8_BLOCK:
             raise ConfigError("These experts do not divide into FP8 blocks. Use --dtype bf16.")
         self.shape, self.dtype, self.device = shape, dtype, device
-        # Each kernel has its own copy of a layer, and the check of FP8 one more in float32.
-        values = shape.experts * shape.expert_parameters
-        spare = 0.9 * hardware.memory - 4 * values * (dtype == "fp8")
-        count = min(LAYERS, int(spare // (2 * values * workload.DTYPES[dtype].itemsize)))
+        # Each kernel has its own copy of a layer.
+        size = 2 * shape.experts * shape.expert_parameters * workload.DTYPES[dtype].itemsize
+        count = min(LAYERS, int(0.9 * hardware.memory // size))
         if count < 1:
             raise ConfigError(
                 f"A layer of these experts is too large to compare on {hardware.name}. Copy the "
                 "config.json, and lower its number of experts to that of one shard."
             )
         self.layers = [workload.seeded_layer(shape, dtype, seed, device) for seed in range(count)]
-        self.peer_name = "vllm" if device.type == "cuda" else "torch"
-        self.kernels = [self._kernel(*layer) for layer in self.layers]
+        self.peer_name = defaults.peer
+        self.banks = [self._bank(layer) for layer in self.layers]
         """What an FFN rank's executor would be given."""
 
-    def _kernel(self, layer: ExpertWeights, scales: Scales | None) -> Any:
-        if self.device.type != "cuda":
-            from afdserve.experts.cpu import CpuExperts
-
-            return CpuExperts(layer)
-        from afdserve.experts.cuda.fused import FusedExperts
-
-        if not FusedExperts.fits(layer):
+    def _bank(self, layer: ExpertWeights) -> ExpertBank:
+        bank = own_bank(dataclasses.replace(layer, up=layer.up.clone()), self.shape.experts)
+        if bank is None:
             raise ConfigError(
                 "FFN ranks use vLLM's kernel for this GPU or these widths, so there is nothing "
                 "to compare. Try `afd bench serve`."
             )
-        return FusedExperts(ExpertWeights(layer.up.clone(), layer.down), self.shape.experts, scales)
-
-    @functools.cached_property
-    def batch(self) -> Any:
-        from afdserve.experts.cuda.batch import Batch
-
-        shape, dtype = self.shape, workload.row_dtype(self.dtype)
-        held = range(shape.experts)
-        return Batch(held, shape.hidden, shape.top_k, dtype, MAX_LANE_TOKENS, self.device)
+        return bank
 
     def ours(self, layer: int, tokens: Tokens) -> Call:
-        if self.device.type != "cuda":
-            return functools.partial(self.kernels[layer], *tokens)
-        answer = torch.full_like(tokens[0], torch.nan)
-        table = self.batch.table_for([(*tokens, answer)])
-
-        def call() -> torch.Tensor:
-            self.batch.table = table
-            self.kernels[layer].serve(self.batch, len(tokens[0]))
-            return answer
-
-        return call
+        return self.banks[layer].bind(*tokens)
 
     def peer(self, layer: int, tokens: Tokens, tile: dict[str, int] | None = None) -> Call:
-        if self.device.type != "cuda":
-            return functools.partial(reference_experts, self.layers[layer][0], *tokens)
+        if self.peer_name == "torch":
+            return functools.partial(reference_experts, self.layers[layer], *tokens)
         from afdserve.vllm_plugin.bench.experts import vllm_experts
 
-        return functools.partial(vllm_experts, *self.layers[layer], *tokens, tile)
+        return functools.partial(vllm_experts, self.layers[layer], *tokens, tile)
 
     def seconds(self, kernels: list[Kernel], batches: list[Tokens], **options: int) -> list[float]:
         """For each kernel, the time of one call."""
@@ -104,7 +82,7 @@ class Contest:
 
     def error(self, kernel: Kernel, tokens: Tokens) -> float:
         hidden, ids, weights = tokens
-        wanted = reference_experts(workload.widened(*self.layers[0]), hidden.float(), ids, weights)
+        wanted = reference_experts(self.layers[0], hidden.float(), ids, weights)
         error = float((kernel(0, tokens)() - wanted).norm() / wanted.norm())
         if not error < TOLERANCE[self.dtype]:
             raise AfdError(
@@ -123,20 +101,24 @@ class Contest:
         return kernels[times.index(min(times))]
 
 
-def _rows(args: argparse.Namespace, contest: Contest, hardware: Hardware) -> Iterator[Row]:
-    shape, dtype, peer = contest.shape, contest.dtype, contest.peer_name
+def _rows(
+    args: argparse.Namespace, comparison: KernelComparison, hardware: Hardware
+) -> Iterator[Row]:
+    shape, dtype, peer = comparison.shape, comparison.dtype, comparison.peer_name
     for routing in args.routing:
         for count in args.tokens:
             batches = [
-                workload.seeded_tokens(shape, count, dtype, seed, contest.device, routing)
+                workload.seeded_tokens(shape, count, dtype, seed, comparison.device, routing)
                 for seed in range(CALLS)
             ]
             touched = statistics.fmean(len(ids.unique()) for _, ids, _ in batches)
-            kernels: dict[str, Kernel] = {"ours": contest.ours, peer: contest.peer}
+            kernels: dict[str, Kernel] = {"ours": comparison.ours, peer: comparison.peer}
             if args.tune_vllm:
-                kernels["vllm_tuned"] = contest.tuned_peer(batches)
-            errors = [contest.error(kernel, batches[0]) for kernel in kernels.values()]
-            times = dict(zip(kernels, contest.seconds([*kernels.values()], batches), strict=True))
+                kernels["vllm_tuned"] = comparison.tuned_peer(batches)
+            errors = [comparison.error(kernel, batches[0]) for kernel in kernels.values()]
+            times = dict(
+                zip(kernels, comparison.seconds([*kernels.values()], batches), strict=True)
+            )
             times["floor"] = workload.floor_seconds(shape, hardware, dtype, count, touched)
             yield {
                 "dtype": dtype,
@@ -154,12 +136,12 @@ def _rows(args: argparse.Namespace, contest: Contest, hardware: Hardware) -> Ite
 def run(
     args: argparse.Namespace, shape: Shape, device: torch.device, hardware: Hardware
 ) -> tuple[list[Row], Row]:
-    if args.tune_vllm and device.type != "cuda":
+    defaults = defaults_for(hardware.backend)
+    if args.tune_vllm and defaults.peer != "vllm":
         raise ConfigError("--tune-vllm needs a GPU. Drop the flag.")
-    dtypes = args.dtype or (["bf16", "fp8"] if device.type == "cuda" else ["bf16"])
     rows: list[Row] = []
-    for dtype in dtypes:
-        rows += _rows(args, Contest(shape, dtype, device, hardware), hardware)
+    for dtype in args.dtype or defaults.dtypes:
+        rows += _rows(args, KernelComparison(shape, dtype, device, hardware), hardware)
     speedups = [float(row["speedup"] or 0) for row in rows]
     return rows, {
         "mean_speedup": statistics.geometric_mean(speedups),

@@ -11,35 +11,24 @@ import torch
 
 from afdserve.bench import workload
 from afdserve.bench.child import run_child
-from afdserve.bench.experts import CALLS, Contest
+from afdserve.bench.experts import CALLS, KernelComparison
 from afdserve.config import parse_config
 from afdserve.errors import ConfigError
 from afdserve.exchange.control.messages import Identity
-from afdserve.ffn.executor import MAX_BATCH_TOKENS, EagerExecutor, Executor
+from afdserve.exchange.transports import LOCAL
+from afdserve.ffn.executor import MAX_BATCH_TOKENS, Executor
 from afdserve.ffn.rank import FfnRank
+from afdserve.ffn.warm_up import ready_executor
 from afdserve.plan.profile import Hardware, Row
 from afdserve.plan.shape import Shape
 from afdserve.ports import free_ports
-
-
-def _executor(contest: Contest, identity: Identity) -> Executor:
-    layers = list(itertools.islice(itertools.cycle(contest.kernels), len(identity.layers)))
-    held = range(identity.experts)
-    if contest.device.type != "cuda":
-        return EagerExecutor(layers, held, contest.device)
-    from afdserve.ffn.cuda_executor import CudaExecutor
-
-    executor = CudaExecutor(layers, held, identity, contest.device)
-    executor.warm_up()
-    executor.capture()
-    return executor
 
 
 def _serve(
     executor: Executor, identity: Identity, device: torch.device, **senders: Any
 ) -> tuple[dict[str, float], float]:
     """What the senders measured, and the mean number of them in a batch."""
-    settings = {"port": free_ports(1), "connector": "local"}
+    settings = {"port": free_ports(1), "connector": LOCAL.name}
     rank = FfnRank(parse_config(settings), 0)
     rank.identify(identity)
     with ThreadPoolExecutor(1) as pool:
@@ -61,7 +50,7 @@ def run(
 ) -> tuple[list[Row], Row]:
     if args.senders * max(args.tokens) > MAX_BATCH_TOKENS:
         raise ConfigError(f"A batch holds {MAX_BATCH_TOKENS} tokens. Lower --senders or --tokens.")
-    contest = Contest(shape, args.dtype, device, hardware)
+    comparison = KernelComparison(shape, args.dtype, device, hardware)
     identity = msgspec.convert(
         {
             "checkpoint": "seeded",
@@ -74,14 +63,17 @@ def run(
         },
         Identity,
     )
-    executor, rows = _executor(contest, identity), []
+    banks = list(itertools.islice(itertools.cycle(comparison.banks), shape.expert_layers))
+    executor, rows = ready_executor(banks, range(shape.experts), identity, device), []
     for tokens in args.tokens:
         sent = [
             workload.seeded_tokens(shape, tokens, args.dtype, rank, device)
             for rank in range(args.senders)
         ]
         hidden, ids, weights = (torch.cat(parts) for parts in zip(*sent, strict=True))
-        ours, peer = contest.seconds([contest.ours, contest.peer], [(hidden, ids, weights)] * CALLS)
+        ours, peer = comparison.seconds(
+            [comparison.ours, comparison.peer], [(hidden, ids, weights)] * CALLS
+        )
         floor = workload.floor_seconds(shape, hardware, args.dtype, len(ids), len(ids.unique()))
         for lanes in args.lanes:
             measured, merged = _serve(
@@ -97,7 +89,7 @@ def run(
                 "senders_a_batch": merged,
                 "served_us": 1e6 * measured["served_s"],
                 "kernel_us": 1e6 * ours,
-                f"{contest.peer_name}_us": 1e6 * peer,
+                f"{comparison.peer_name}_us": 1e6 * peer,
                 "floor_us": 1e6 * floor,
                 "over_kernel": measured["served_s"] / ours,
                 "step_ms": 1e3 * measured["elapsed_s"] / args.steps,

@@ -1,4 +1,4 @@
-"""FFN ranks played by a host thread, which answers real lanes with zeros and uses no GPU time."""
+"""A simulated FFN rank: a host process that answers real lanes with zeros, and uses no GPU."""
 
 import os
 import subprocess
@@ -10,23 +10,27 @@ import torch
 
 from afdserve.attention.exchange import Exchange
 from afdserve.backends.memory import HostRegion
-from afdserve.exchange.lane import layout as mailbox
+from afdserve.exchange.lane import layout
+from afdserve.exchange.lane.base import SharedLane
+from afdserve.placement import Placement
 
 
-class PlayedExchange(Exchange):
+class SimulatedExchange(Exchange):
     """An exchange whose one shard is the responder. Its links dial a port where nobody listens."""
 
     skips = False
     """Whether to leave the experts and the exchange out altogether."""
 
     def connect(self) -> None:
-        self._open_mailboxes()
+        experts = self.identity.experts
+        self._open_lanes(Placement(experts, [range(experts)]), self.backend)
         self._settings = HostRegion(8)
         descriptors = [self._settings.fd]
-        for box, doorbell in self.mailboxes:
-            box.holds[0] = box.route[0] = 0
-            box.payload.data.zero_()
-            descriptors += [box.control.fd, doorbell.fd]
+        for lane in self.lanes:
+            assert isinstance(lane, SharedLane)
+            lane.memory.holds[0] = 0
+            lane.memory.payload.data.zero_()
+            descriptors += [lane.memory.control.fd, lane.doorbell.fd]
         # A process, because a thread would wait for the engine to let go of the interpreter.
         command = [sys.executable, "-m", __name__, str(int(self.rings)), *map(str, descriptors)]
         self._responder = subprocess.Popen(command, pass_fds=descriptors)
@@ -44,20 +48,20 @@ class PlayedExchange(Exchange):
 def _respond(rings: int, settings: int, *descriptors: int) -> None:
     delay, lanes = HostRegion(8, settings).view.cast("q"), []
     for control, doorbell in zip(descriptors[::2], descriptors[1::2], strict=True):
-        view = HostRegion(mailbox.ROUTING_AT, control).view
-        request, stamp = (view[at:].cast("q") for at in (mailbox.REQUEST_AT, mailbox.STAMP_AT))
-        lanes.append((request, stamp, view[mailbox.WAKE_AT :].cast("i"), doorbell, [0]))
+        view = HostRegion(layout.ROUTING_AT, control).view
+        request, stamp = (view[at:].cast("q") for at in (layout.REQUEST_AT, layout.STAMP_AT))
+        lanes.append((request, stamp, view[layout.WAKE_AT :].cast("i"), doorbell, [0]))
     parent, clock = os.getppid(), time.perf_counter_ns
     while os.getppid() == parent:
         for _ in range(1 if rings else 10_000):
             for request, stamp, wake, doorbell, due in lanes:
-                if (word := request[0]) == stamp[0]:
+                if (word := request[0]) == stamp[0] or not layout.tokens_of(word):
                     continue
                 if delay[0]:
                     due[0] = due[0] or clock() + delay[0]
                     if clock() < due[0]:
                         continue
-                stamp[0], wake[0], due[0] = word, mailbox.wake_value(mailbox.layer_of(word)), 0
+                stamp[0], wake[0], due[0] = word, layout.wake_value(layout.layer_of(word)), 0
                 if rings:
                     os.eventfd_write(doorbell, 1)
         if rings:

@@ -1,4 +1,4 @@
-"""Attention ranks played by one host thread, which posts to real lanes and uses no GPU time."""
+"""Simulated attention ranks: one host thread that dispatches on real lanes, and uses no GPU."""
 
 import itertools
 import random
@@ -11,11 +11,13 @@ import msgspec
 import torch
 
 from afdserve.attention.exchange import Exchange
+from afdserve.backends import backend_of
 from afdserve.bench.workload import seeded_tokens
 from afdserve.config import parse_config
 from afdserve.errors import AfdError
 from afdserve.exchange.control.messages import Identity
-from afdserve.exchange.lane.layout import Mailbox, next_request
+from afdserve.exchange.lane.base import SharedLane, look_up
+from afdserve.exchange.lane.layout import LaneMemory, next_request
 from afdserve.plan.shape import Shape
 
 BETWEEN_STEPS_S = 1e-3
@@ -26,35 +28,35 @@ SILENCE_S = 120.0
 @dataclass(slots=True)
 class _Sender:
     exchange: Exchange
-    box: Mailbox
+    memory: LaneMemory
     lane: int
     steps_left: int
     due: float
     """When the next request goes, or 0 while one is with the experts."""
     layer: int = 0
-    posted_at: float = 0.0
+    dispatched_at: float = 0.0
 
 
 def _drive(
     senders: list[_Sender], tokens: int, layers: int, attention_s: float
 ) -> list[tuple[int, int, float, float]]:
-    """Each request's lane and layer, when it was posted, and when its answer was seen."""
+    """Each request's lane and layer, when it was dispatched, and when its answer was seen."""
     draw, clock = random.Random(1), time.perf_counter
     answers, progress_at = [], clock()
     while senders:
         for sender in senders:
-            request = sender.box.request[0]
-            if not sender.due and sender.box.stamp[0] == request:
+            request = sender.memory.request[0]
+            if not sender.due and sender.memory.stamp[0] == request:
                 progress_at = clock()
-                answers.append((sender.lane, sender.layer, sender.posted_at, progress_at))
+                answers.append((sender.lane, sender.layer, sender.dispatched_at, progress_at))
                 sender.layer, sender.due = (sender.layer + 1) % layers, progress_at + attention_s
                 if not sender.layer:
                     sender.steps_left -= 1
                     sender.due += draw.uniform(0, BETWEEN_STEPS_S)
                     senders = [other for other in senders if other.steps_left]
             elif sender.due and (now := clock()) >= sender.due:
-                sender.box.request[0] = next_request(request, sender.layer, tokens)
-                sender.posted_at, sender.due = now, 0.0
+                sender.memory.request[0] = next_request(request, sender.layer, tokens)
+                sender.dispatched_at, sender.due = now, 0.0
                 if sender.exchange.rings or not sender.layer:
                     sender.exchange.ring()
         if clock() - progress_at > SILENCE_S:
@@ -66,8 +68,8 @@ def served_seconds(answers: list[tuple[int, int, float, float]]) -> float:
     """The median time from when a batch was complete and the rank free, until it was answered."""
     served, free_at = [], 0.0
     for _, batch in itertools.groupby(answers, key=lambda answer: answer[:2]):
-        *_, posted, answered = (max(column) for column in zip(*batch, strict=True))
-        served.append(answered - max(posted, free_at))
+        *_, dispatched, answered = (max(column) for column in zip(*batch, strict=True))
+        served.append(answered - max(dispatched, free_at))
         free_at = answered
     return statistics.median(served)
 
@@ -88,20 +90,21 @@ def measure(
     """The senders' first steps begin at random offsets within `step_s`."""
     config, model, where = parse_config(settings), Shape(**shape), torch.device(device)
     known = msgspec.convert(identity, Identity)
-    layers, draw, playing = len(known.layers), random.Random(0), []
+    layers, draw, simulated = len(known.layers), random.Random(0), []
     for rank in range(senders):
         exchange = Exchange(config, known, rank, where, lane_count=lanes, max_tokens=tokens)
         exchange.connect()
         offset = draw.uniform(0, step_s)
-        for lane, (box, _) in enumerate(exchange.mailboxes):
-            values = seeded_tokens(model, tokens, dtype, rank, where)
-            for part, value in zip(box.rows(0, where), values, strict=False):
+        for number, lane in enumerate(exchange.lanes):
+            assert isinstance(lane, SharedLane)
+            hidden, ids, weights = seeded_tokens(model, tokens, dtype, rank, where)
+            values = hidden, look_up(lane.context.owners[0], ids), weights
+            for part, value in zip(lane.memory.rows(0, exchange.backend), values, strict=False):
                 part.copy_(value)
-            playing.append(_Sender(exchange, box, lane, steps, offset))
-    if where.type == "cuda":
-        torch.cuda.synchronize()
+            simulated.append(_Sender(exchange, lane.memory, number, steps, offset))
+    backend_of(where).synchronize()
     started = time.perf_counter()
-    for sender in playing:
+    for sender in simulated:
         sender.due += started
-    answers = _drive(playing, tokens, layers, attention_s)
+    answers = _drive(simulated, tokens, layers, attention_s)
     return {"served_s": served_seconds(answers), "elapsed_s": time.perf_counter() - started}

@@ -3,7 +3,8 @@
 import torch
 
 from afdserve.experts import FP8_BLOCK
-from afdserve.experts.reference import ExpertWeights, Scales
+from afdserve.experts.formats import UNQUANTISED, BlockFp8
+from afdserve.experts.reference import ExpertWeights
 from afdserve.plan.profile import DTYPE_NAMES, Hardware
 from afdserve.plan.shape import Shape
 
@@ -16,9 +17,7 @@ def row_dtype(dtype: str) -> torch.dtype:
     return DTYPES["bf16" if dtype == "fp8" else dtype]
 
 
-def seeded_layer(
-    shape: Shape, dtype: str, seed: int, device: torch.device
-) -> tuple[ExpertWeights, Scales | None]:
+def seeded_layer(shape: Shape, dtype: str, seed: int, device: torch.device) -> ExpertWeights:
     draw = torch.Generator(device).manual_seed(seed)
     matrices, scales = [], []
     for rows, depth in ((2 * shape.expert_width, shape.hidden), (shape.hidden, shape.expert_width)):
@@ -30,19 +29,8 @@ def seeded_layer(
         else:
             values *= depth**-0.5
         matrices.append(values.to(DTYPES[dtype]))
-    return ExpertWeights(matrices[0], matrices[1]), (scales[0], scales[1]) if scales else None
-
-
-def widened(layer: ExpertWeights, scales: Scales | None) -> ExpertWeights:
-    """The values that quantised weights stand for."""
-    if scales is None:
-        return layer
-    up, down = (
-        matrix.float().unflatten(2, (-1, FP8_BLOCK)).unflatten(1, (-1, FP8_BLOCK))
-        .mul_(scale[:, :, None, :, None]).view(matrix.shape)
-        for matrix, scale in zip((layer.up, layer.down), scales, strict=True)
-    )  # fmt: skip
-    return ExpertWeights(up, down)
+    format = BlockFp8((scales[0], scales[1])) if scales else UNQUANTISED
+    return ExpertWeights(matrices[0], matrices[1], format=format)
 
 
 def seeded_tokens(

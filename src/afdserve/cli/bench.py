@@ -14,6 +14,7 @@ from typing import Any
 
 from afdserve.backends.devices import find_accelerators
 from afdserve.bench.child import run_child
+from afdserve.bench.defaults import defaults_for
 from afdserve.cli.arguments import list_of, one_of, whole
 from afdserve.config import MAX_LANE_TOKENS
 from afdserve.errors import ConfigError
@@ -21,17 +22,8 @@ from afdserve.experts import MAX_BATCH_REQUESTS
 from afdserve.plan.profile import DTYPE_NAMES, Hardware, Profile
 from afdserve.plan.shape import model_source, read_config, shape_of
 
-GPU_MODEL = {
-    "architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe", "dtype": "bfloat16",
-    "num_hidden_layers": 48, "hidden_size": 2048, "vocab_size": 151936,
-    "num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128,
-    "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768,
-    "norm_topk_prob": True, "max_position_embeddings": 40960,
-}  # fmt: skip
-CPU_MODEL = GPU_MODEL | {
-    "num_hidden_layers": 4, "hidden_size": 512, "vocab_size": 4096, "num_attention_heads": 8,
-    "head_dim": 64, "num_experts": 32, "num_experts_per_tok": 4, "moe_intermediate_size": 256,
-}  # fmt: skip
+HELP = "measure a role beside vLLM, on this host"
+EPILOG = None
 ROUTINGS = ("uniform", "skewed")
 
 
@@ -43,6 +35,7 @@ def _point(text: str) -> tuple[int, int]:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(run=run)
     kinds = parser.add_subparsers(required=True, metavar="KIND", dest="kind")
 
     def kind(name: str, text: str, *, engines: bool = False) -> Callable[..., None]:
@@ -120,13 +113,8 @@ def _output_to_stderr() -> Iterator[None]:
 
 
 def run(args: argparse.Namespace, flags: list[str]) -> int:
-    backend = find_accelerators().backend
-    if backend == "npu":
-        raise ConfigError("afd bench has no Ascend path. Set AFD_FORCE_CPU=1 to measure the CPU.")
-    name, built_in = (
-        ("Qwen3-30B-A3B's shape", GPU_MODEL) if backend == "gpu" else ("a small shape", CPU_MODEL)
-    )
-    config = read_config(args.model) if args.model else built_in
+    defaults = defaults_for(find_accelerators().backend)
+    config = read_config(args.model) if args.model else defaults.model
     shape = shape_of(config)
     with tempfile.TemporaryDirectory() as folder, _output_to_stderr():
         Path(folder, "config.json").write_text(json.dumps(config))
@@ -136,7 +124,7 @@ def run(args: argparse.Namespace, flags: list[str]) -> int:
 
         from afdserve.bench import timing
 
-        device = torch.device("cuda:0" if backend == "gpu" else "cpu")
+        device = torch.device(defaults.device)
         if args.passes_flags:  # Engines size their caches by what is free, so hold no GPU memory.
             hardware = Hardware(**run_child(timing.__name__, device_name=str(device)))
         else:
@@ -150,8 +138,8 @@ def run(args: argparse.Namespace, flags: list[str]) -> int:
                 "ask for a smaller model or fewer tokens."
             ) from None
     profile = Profile(
-        kind=args.kind, model=args.model or name, shape=shape, hardware=hardware, rows=rows,
-        flags=flags, summary=summary,
+        kind=args.kind, model=args.model or defaults.model_name, shape=shape, hardware=hardware,
+        rows=rows, flags=flags, summary=summary,
     )  # fmt: skip
     print(profile.as_table(), file=sys.stderr if args.json else sys.stdout)
     if args.json:

@@ -17,6 +17,8 @@ from afdserve.plan.plot import sweep_svg
 from afdserve.plan.profile import read_profile
 from afdserve.plan.shape import model_source, read_config, shape_of
 
+HELP = "project whether AFD pays, and at which ratio"
+EPILOG = None
 PLAN_VERSION = 1
 MAX_GPUS = 1024
 ROWS = 6
@@ -25,6 +27,7 @@ CLEAR_WIN = 1.15
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(run=run, passes_flags=False)
     add = parser.add_argument
     add("model", metavar="MODEL", help="a config.json, its folder, or a Hugging Face name")
     add("--gpus", type=int, required=True, metavar="N")
@@ -130,7 +133,7 @@ def _fitted(costs: Costs, paths: list[Path]) -> tuple[Costs, dict[str, Any]]:
     return dataclasses.replace(costs, gpu=gpu_of(profiles[0], costs.gpu), tuning=tuning), report
 
 
-def run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace, flags: list[str]) -> int:
     """Returns 1 if nothing fits."""
     _check(args)
     config = read_config(args.model)

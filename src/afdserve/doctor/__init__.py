@@ -1,9 +1,8 @@
-"""`afd doctor`: everything that would stop a deployment or the end-to-end gate, found at once.
+"""Everything that would stop a deployment or the end-to-end gate, found at once.
 
 The gate runs the same checks before it starts a server. Nothing here imports torch or vLLM.
 """
 
-import argparse
 import json
 import os
 from collections import Counter
@@ -11,20 +10,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from afdserve.backends.devices import VISIBLE_DEVICES, check_devices, find_accelerators
-from afdserve.cli.arguments import one_of
-from afdserve.config import (
-    CPU,
-    DEFAULT_API_PORT,
-    DEFAULT_HOST,
-    DEFAULT_PORT,
-    Device,
-    Endpoint,
-    parse_devices,
-)
-from afdserve.doctor.host import hardware, installed, versions
+from afdserve.backends.hardware import hardware, installed, versions
+from afdserve.config import CPU, DEFAULT_HOST, Device, Endpoint
 from afdserve.doctor.sources import (
     GSM8K,
     Hub,
@@ -227,58 +217,3 @@ def examine(needs: Needs) -> list[Finding]:
     elif hub.asked:
         findings.append(Finding("HF_ENDPOINT", "ok", f"{hub.url} answers"))
     return findings
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", nargs="?", metavar="MODEL", help="also check this name or folder")
-    for role in ("attention", "ffn"):
-        parser.add_argument(
-            f"--{role}-devices", metavar="LIST", help="one for each rank, such as 0,1 or cpu"
-        )
-    dtype = one_of("auto", "bfloat16", "float16", "float32", half="float16", float="float32")
-    parser.add_argument("--dtype", type=dtype, default="auto", help="float32 needs twice as much")
-    parser.add_argument(
-        "--port", type=int, default=DEFAULT_API_PORT, metavar="P", help="of the API"
-    )
-    parser.add_argument("--afd-port", type=int, default=DEFAULT_PORT, metavar="P", help="of FFN 0")
-    parser.add_argument("--gsm8k", action="store_true", help="also check lm-eval and its data")
-    parser.add_argument("--json", action="store_true", help="print JSON instead of text")
-
-
-def _needs(args: argparse.Namespace) -> Needs:
-    found = find_accelerators()
-    first, second = (0, 1 % found.count) if found.count else (CPU, CPU)
-    try:
-        attention = parse_devices(args.attention_devices or first) or (first,)
-        ffn = parse_devices(args.ffn_devices or second) or (second,)
-    except ValueError as error:
-        raise ConfigError(f"A list of devices is wrong: {error}.") from None
-    ports = [(args.port, "--port")] + [(args.afd_port + r, "--afd-port") for r in range(len(ffn))]
-    for port, flag in ports:
-        if not 0 < port < 65536:
-            raise ConfigError(f"There is no port {port}. Give {flag} a number from 1 to 65535.")
-    folder = os.environ.get("AFD_GSM8K_DIR")
-    return Needs(
-        found.backend,
-        attention,
-        ffn,
-        ports=ports,
-        model=args.model,
-        dtype=args.dtype,
-        gsm8k_samples=1 if args.gsm8k else None,
-        gsm8k_dir=Path(folder) if folder else None,
-    )
-
-
-def run(args: argparse.Namespace) -> int:
-    """Returns 1 if there is any problem."""
-    findings = examine(_needs(args))
-    problems = sum(finding.level == "problem" for finding in findings)
-    if args.json:
-        report: dict[str, Any] = {"version": 1, "findings": [item._asdict() for item in findings]}
-        print(json.dumps(report, indent=2))
-    else:
-        for subject, level, text in findings:
-            print(f"{level:<8}{subject:<12}{text}")
-        print(f"\nProblems: {problems}." if problems else "\nNo problem found.")
-    return 1 if problems else 0

@@ -7,10 +7,9 @@ import torch
 import torch.nn.functional as F
 
 from afdserve.errors import ConfigError
+from afdserve.experts.formats import DOWN, UNQUANTISED, UP, ExpertFormat
 
 Activation = Callable[[torch.Tensor], torch.Tensor]
-Scales = tuple[torch.Tensor, torch.Tensor]
-"""Of FP8 `up` and `down`: float32, with a value for each square."""
 
 
 def _gated(function: Activation) -> Activation:
@@ -49,6 +48,7 @@ class ExpertWeights:
     down_bias: torch.Tensor | None = None
     activation: str = "silu"
     weight_on_input: bool = False
+    format: ExpertFormat = UNQUANTISED
 
     def __post_init__(self) -> None:
         if self.activation not in ACTIVATIONS:
@@ -70,10 +70,12 @@ def reference_experts(
     for expert in ids[(ids >= 0) & (ids < len(layer.up))].unique().tolist():
         tokens, choices = torch.where(ids == expert)
         x, weight = hidden[tokens].float(), weights[tokens, choices, None]
-        y = (x * weight if layer.weight_on_input else x) @ layer.up[expert].float().T
+        up = layer.format.dequantise(layer.up[expert], UP, expert)
+        down = layer.format.dequantise(layer.down[expert], DOWN, expert)
+        y = (x * weight if layer.weight_on_input else x) @ up.T
         if layer.up_bias is not None:
             y += layer.up_bias[expert]
-        y = ACTIVATIONS[layer.activation](y) @ layer.down[expert].float().T
+        y = ACTIVATIONS[layer.activation](y) @ down.T
         if layer.down_bias is not None:
             y += layer.down_bias[expert]
         out.index_add_(0, tokens, y if layer.weight_on_input else y * weight)

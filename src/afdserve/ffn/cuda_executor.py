@@ -14,15 +14,19 @@ import torch
 import triton
 import triton.language as tl
 
-from afdserve.backends.cuda.driver import GraphLauncher, lies_on
+from afdserve.backends import backend_of
+from afdserve.backends.base import Backend
+from afdserve.backends.cuda.driver import GraphLauncher
 from afdserve.backends.cuda.early_launch import after_previous
 from afdserve.backends.memory import HostRegion
 from afdserve.exchange.control.messages import Identity
-from afdserve.exchange.lane import layout as mailbox
+from afdserve.exchange.lane.layout import dtype_of
 from afdserve.exchange.lane.remote import Request
-from afdserve.experts.cuda.batch import COLUMNS, FAR, HIDDEN, ROWS, Batch
-from afdserve.experts.cuda.fused import FusedExperts
-from afdserve.ffn.executor import MAX_BATCH_TOKENS, Executor, ExpertLayer
+from afdserve.exchange.lane.stream import wake_value_of
+from afdserve.experts.bank import ExpertLayer
+from afdserve.experts.cuda.batch import COLUMNS, FIRST, HIDDEN, ROWS, Batch
+from afdserve.ffn.executor import MAX_BATCH_TOKENS, Executor
+from afdserve.placement import entry
 
 BUCKETS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024)
 """Token counts with graphs. A larger batch runs long enough to hide its launches."""
@@ -30,15 +34,11 @@ IN_FLIGHT = 2
 """One batch runs while the next is queued; deciding any earlier would merge fewer requests."""
 
 # The table's columns after the batch's own. From HIDDEN to WAKE_AT they are a lane's constants.
-STAMP_AT, WAKE_AT, STAMP = (tl.constexpr(FAR.value + 1 + field) for field in range(3))
+REQUEST_AT, STAMP_AT, WAKE_AT, STAMP = (tl.constexpr(FIRST.value + 1 + field) for field in range(4))
 ADDRESSES = struct.Struct(f"{STAMP.value - HIDDEN.value}q")
 ROW = struct.Struct(f"2q{ADDRESSES.size}sq{8 * (COLUMNS.value - STAMP.value - 1)}x")
 TABLE_BYTES = ROWS.value * ROW.size
 TABLES = tl.constexpr(IN_FLIGHT)
-TOKEN_BITS = tl.constexpr(mailbox.TOKEN_BITS)
-LAYER_MASK = tl.constexpr(mailbox.layer_of(-1))
-CONTROL_PAGE = tl.constexpr(mailbox.ROUTING_AT)
-REQUEST_AT = tl.constexpr(mailbox.REQUEST_AT)
 
 
 @triton.jit
@@ -55,10 +55,10 @@ def _announce(table, completed, completed_on_host, EARLY: tl.constexpr):  # type
     """Stamp, then wake. Each system-wide atomic is there as a fence between the stores."""
     entries = table + tl.arange(0, ROWS) * COLUMNS
     stamp_at, stamp = tl.load(entries + STAMP_AT), tl.load(entries + STAMP)
-    wake_at, wake = tl.load(entries + WAKE_AT), (stamp >> TOKEN_BITS & LAYER_MASK).to(tl.int32) + 1
+    wake_at, wake = tl.load(entries + WAKE_AT), wake_value_of(stamp)
+    request_at = tl.load(entries + REQUEST_AT).to(tl.pointer_type(tl.int64))
     after_previous(EARLY)
     # A lane that has moved on, because a replica answered first, must not be woken.
-    request_at = (stamp_at - stamp_at % CONTROL_PAGE + REQUEST_AT).to(tl.pointer_type(tl.int64))
     request = tl.load(request_at, stamp_at != 0, other=-1, volatile=True)
     serial = tl.atomic_add(completed, 1, sem="acq_rel", scope="sys") + 1
     tl.debug_barrier()
@@ -70,28 +70,29 @@ def _announce(table, completed, completed_on_host, EARLY: tl.constexpr):  # type
     tl.store(completed_on_host, serial)
 
 
-def _addresses(request: Request, device: torch.device) -> bytes:
+def _addresses(request: Request, backend: Backend) -> bytes:
     """Far rows are copied once, as the kernels read each many times. Either way is correct."""
     addresses = [part.data_ptr() for part in request.rows]
-    far = device.type == "cuda" and not lies_on(addresses[0], device)
-    return ADDRESSES.pack(*addresses, far, *(request.signal or (0, 0)))
+    far, first = not backend.is_near(addresses[0]), entry(request.lane.context.shard)
+    return ADDRESSES.pack(*addresses, far, first, *(request.signal or (0, 0, 0)))
 
 
 class CudaExecutor(Executor):
     def __init__(
         self,
-        layers: Sequence[ExpertLayer | FusedExperts],
-        experts: range,
+        layers: Sequence[ExpertLayer],
+        experts: Sequence[int],
         identity: Identity,
         device: torch.device,
     ) -> None:
-        self._layers, self._device = layers, device
+        super().__init__(layers, experts)
+        self._backend = backend_of(device)
         self._batch = Batch(
-            experts, identity.hidden_size, identity.top_k, mailbox.dtype_of(identity),
+            len(experts), identity.hidden_size, identity.top_k, dtype_of(identity),
             MAX_BATCH_TOKENS, device,
         )  # fmt: skip
         self._region = HostRegion(IN_FLIGHT * TABLE_BYTES + 8)
-        on_device = self._region.on(device).view(torch.int64)
+        on_device = self._backend.view(self._region).view(torch.int64)
         self._completed_count = self._region.view[-8:].cast("q")
         self._tables, self._completed_on_host = on_device[:-1], on_device[-1:]
         self._completed = torch.zeros(1, dtype=torch.int64, device=device)
@@ -100,12 +101,9 @@ class CudaExecutor(Executor):
         self._in_flight: deque[tuple[int, list[Request]]] = deque()
 
     def _launch(self, layer: int, tokens: int) -> None:
-        batch, experts = self._batch, self._layers[layer]
+        batch = self._batch
         _fetch[(1,)](self._tables, batch.table, self._completed, num_warps=8, **batch.early)
-        if isinstance(experts, FusedExperts):
-            experts.serve(batch, tokens)
-        else:
-            batch.through(experts, tokens)
+        self.banks[layer].serve(batch, tokens)
         _announce[(1,)](
             batch.table, self._completed, self._completed_on_host, num_warps=1, **batch.early
         )
@@ -113,7 +111,7 @@ class CudaExecutor(Executor):
     def warm_up(self) -> None:
         """Compile every kernel and size every workspace, on empty batches."""
         for tokens in (MAX_BATCH_TOKENS, MAX_BATCH_TOKENS // 2, MAX_BATCH_TOKENS // 4, *BUCKETS):
-            for layer in range(len(self._layers)):  # Layers may differ in dtype and kernel.
+            for layer in range(len(self.banks)):  # Layers may differ in dtype and kernel.
                 self._started += 1
                 self._launch(layer, tokens)
         torch.cuda.synchronize()
@@ -123,7 +121,7 @@ class CudaExecutor(Executor):
         pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.current_stream()
         with torch.cuda.stream(torch.cuda.Stream()):
             for tokens in reversed(BUCKETS):
-                for layer in range(len(self._layers)):
+                for layer in range(len(self.banks)):
                     graph = torch.cuda.CUDAGraph()
                     graph.capture_begin(pool, capture_error_mode="thread_local")
                     self._launch(layer, tokens)
@@ -136,7 +134,7 @@ class CudaExecutor(Executor):
         table, tokens = [], 0
         for request in batch:
             if not request.addresses:
-                request.addresses = _addresses(request, self._device)
+                request.addresses = _addresses(request, self._backend)
             table.append(
                 ROW.pack(tokens, tokens + request.tokens, request.addresses, request.stamp)
             )
@@ -158,7 +156,7 @@ class CudaExecutor(Executor):
         return finished
 
     def expert_load(self) -> dict[str, int]:
-        return dict(zip(map(str, self._batch.experts), self._batch.load.tolist(), strict=True))
+        return dict(zip(map(str, self.experts), self._batch.load.tolist(), strict=True))
 
     @property
     def has_room(self) -> bool:

@@ -1,27 +1,26 @@
 """Runs a batch of requests through one layer's experts."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 
 from afdserve.config import MAX_LANE_TOKENS
 from afdserve.exchange.lane.remote import Request
-from afdserve.experts.cpu import CpuExperts
+from afdserve.experts.bank import ExpertBank, ExpertLayer, as_bank
+from afdserve.placement import entry
 
 MAX_BATCH_TOKENS = MAX_LANE_TOKENS
-
-ExpertLayer = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
-"""(hidden, ids, weights) -> the weighted sum over one shard's experts, [tokens, hidden_size].
-
-Ids count from the shard's first expert. The id one past its last marks an expert held elsewhere.
-The arguments may be the lane's own memory, and must not be written.
-"""
 
 
 class Executor(ABC):
     """Called by the FFN rank's loop alone. Batches finish in the order they were started."""
+
+    def __init__(self, layers: Sequence[ExpertLayer], experts: Sequence[int]) -> None:
+        self.banks = list(map(as_bank, layers))
+        self.experts = tuple(experts)
+        """The model's experts that each bank holds, in order."""
 
     @abstractmethod
     def start(self, batch: list[Request]) -> None:
@@ -53,36 +52,34 @@ def _joined(batch: list[Request], part: int, device: torch.device) -> torch.Tens
 class EagerExecutor(Executor):
     """Computes on the calling thread, with any torch device."""
 
-    def __init__(self, layers: Sequence[ExpertLayer], experts: range, device: torch.device):
-        self._layers, self._experts, self._device = layers, experts, device
+    def __init__(self, layers: Sequence[ExpertLayer], experts: Sequence[int], device: torch.device):
+        super().__init__(layers, experts)
+        self._device = device
         self._finished: list[Request] = []
         self._load = np.zeros(len(experts) + 1, dtype=np.int64)
         self._load_tensor = torch.from_numpy(self._load)
 
     def expert_load(self) -> dict[str, int]:
-        return dict(zip(map(str, self._experts), self._load[:-1].tolist(), strict=True))
+        return dict(zip(map(str, self.experts), self._load[:-1].tolist(), strict=True))
 
     def start(self, batch: list[Request]) -> None:
         # Decoding calls this for every layer with cold caches, so each torch operator counts.
-        first, layer = batch[0], self._layers[batch[0].layer]
-        if not (
-            len(batch) == 1
-            and isinstance(layer, CpuExperts)
-            and layer.in_place(first.rows, first.tokens, self._experts.start, self._load_tensor)
-        ):
-            self._gather_and_answer(batch, layer)
+        request, bank = batch[0], self.banks[batch[0].layer]
+        first = entry(request.lane.context.shard)
+        if batch[1:] or not bank.in_place(request.rows, request.tokens, first, self._load_tensor):
+            self._gather_and_answer(batch, bank, first)
         self._finished += batch
 
-    def _gather_and_answer(self, batch: list[Request], layer: ExpertLayer) -> None:
-        hidden, chosen, weights = (_joined(batch, part, self._device) for part in range(3))
-        count = len(self._experts)
-        # A copy, so a peer that rewrites its lane cannot change ids once they are checked.
-        ids = chosen.numpy(force=True) - self._experts.start
-        ids[(ids < 0) | (ids > count)] = count
-        load = np.bincount(ids.ravel(), minlength=count + 1)
-        if load[count] < ids.size:
+    def _gather_and_answer(self, batch: list[Request], bank: ExpertBank, first: int) -> None:
+        hidden, picks, weights = (_joined(batch, part, self._device) for part in range(3))
+        count = len(self.experts)
+        # A copy, so a peer that rewrites its lane cannot change picks once they are checked.
+        places = picks.numpy(force=True) - first
+        places[(places < 0) | (places > count)] = count
+        load = np.bincount(places.ravel(), minlength=count + 1)
+        if load[count] < places.size:
             self._load += load
-            answers = layer(hidden, torch.from_numpy(ids).to(self._device), weights)
+            answers = bank(hidden, torch.from_numpy(places).to(self._device), weights)
         else:
             answers = torch.zeros_like(hidden)
         parts = answers.split([r.tokens for r in batch]) if batch[1:] else [answers]

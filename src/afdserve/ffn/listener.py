@@ -12,15 +12,15 @@ from afdserve.exchange.control.channel import Channel
 from afdserve.exchange.control.handshake import check_may_listen
 from afdserve.ports import listen
 
-MAX_STRANGERS = 64
+MAX_UNPROVEN = 64
 MAX_CONNECTIONS = 1024
 
 
 class Listener:
     """Calls `serve` on a new thread for each connection, and closes it afterwards.
 
-    Connections that have not yet proved the secret are strangers. When there are too many the
-    oldest is dropped, so silent ones cannot keep a real peer out.
+    When too many connections have yet to prove the secret, the oldest is dropped, so that silent
+    ones cannot keep a real peer out.
     """
 
     def __init__(self, endpoint: Endpoint, serve: Callable[[Channel], None]) -> None:
@@ -34,7 +34,7 @@ class Listener:
         self._unix.listen()
         self._lock = threading.Lock()
         self._channels: set[Channel] = set()
-        self._strangers: dict[Channel, None] = {}
+        self._unproven: dict[Channel, None] = {}
         self._closed = False
         self._thread = threading.Thread(target=self._accept, name="afd-listen", daemon=True)
 
@@ -43,7 +43,7 @@ class Listener:
 
     def trust(self, channel: Channel) -> None:
         with self._lock:
-            self._strangers.pop(channel, None)
+            self._unproven.pop(channel, None)
 
     def _accept(self) -> None:
         sockets = {sock.fileno(): sock for sock in (self._tcp, self._unix)}
@@ -61,10 +61,10 @@ class Listener:
                 channel.close()
                 return
             self._channels.add(channel)
-            self._strangers[channel] = None
-            if len(self._strangers) > MAX_STRANGERS:
-                oldest = next(iter(self._strangers))
-                del self._strangers[oldest]
+            self._unproven[channel] = None
+            if len(self._unproven) > MAX_UNPROVEN:
+                oldest = next(iter(self._unproven))
+                del self._unproven[oldest]
                 oldest.shutdown()
         threading.Thread(target=self._run, args=(channel,), name="afd-peer", daemon=True).start()
 
@@ -74,7 +74,7 @@ class Listener:
         finally:
             with self._lock:
                 self._channels.discard(channel)
-                self._strangers.pop(channel, None)
+                self._unproven.pop(channel, None)
                 channel.close()
 
     def close(self) -> None:

@@ -2,18 +2,18 @@
 
 import bisect
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from afdserve.errors import AfdError
-from afdserve.exchange.lane.doorbell import Doorbell, Pacer
-from afdserve.exchange.lane.remote import Inbox, Request
+from afdserve.exchange.control.messages import BATCH_TOKEN_BOUNDS
+from afdserve.exchange.lane.doorbell import Doorbell, PollPolicy
+from afdserve.exchange.lane.remote import RemoteLane, Request
 from afdserve.ffn.executor import Executor
 from afdserve.ffn.scheduler import Scheduler
-from afdserve.monitor.status import BATCH_TOKEN_BOUNDS
 
 DEVICE_TIMEOUT_S = 120.0
 T = TypeVar("T")
@@ -56,11 +56,11 @@ class Loop:
     def __init__(self, executor: Executor, scheduler: Scheduler, doorbell: Doorbell) -> None:
         self.scheduler, self.counters = scheduler, WorkCounters()
         self.executor, self._doorbell = executor, doorbell
-        self._on_error: dict[Inbox, Callable[[Exception], None]] = {}
-        self._free: dict[Inbox, float] = {}
-        """The inboxes with no request here, and when each was last answered."""
+        self._on_error: dict[RemoteLane, Callable[[Exception], None]] = {}
+        self._free: dict[RemoteLane, tuple[int, float]] = {}
+        """The lanes with no request here, and each one's last layer and when that was answered."""
         self._calls: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
-        self._pacer = Pacer()
+        self._poll_policy = PollPolicy()
         self._progress_at = 0.0
         self._in_executor_s: list[float] | None = None
         """While `Executor.start` runs, the time that `hung_after` has seen it take."""
@@ -84,19 +84,26 @@ class Loop:
         taken.append(seconds)
         return _device_hangs() if sum(taken) > DEVICE_TIMEOUT_S else None
 
-    def add(self, inbox: Inbox, on_error: Callable[[Exception], None]) -> None:
-        self._on_error[inbox] = on_error
-        self._free[inbox] = 0.0
+    def add(self, lane: RemoteLane, on_error: Callable[[Exception], None]) -> None:
+        self._on_error[lane] = on_error
+        self._free[lane] = 0, 0.0
+        self._choose_lanes_to_follow()
 
-    def remove(self, inbox: Inbox) -> None:
-        """When this returns, the device no longer refers to the inbox's memory."""
-        self._drop(inbox)
+    def _choose_lanes_to_follow(self) -> None:
+        sharing = Counter(lane.number for lane in self._on_error)
+        for lane in self._on_error:
+            lane.follow(self.scheduler.holds and sharing[lane.number] > 1)
+
+    def remove(self, lane: RemoteLane) -> None:
+        """When this returns, the device no longer refers to the lane's memory."""
+        self._drop(lane)
         self._drain()
 
-    def _drop(self, inbox: Inbox, error: Exception | None = None) -> None:
-        on_error = self._on_error.pop(inbox, None)
-        self._free.pop(inbox, None)
-        self.scheduler.forget(inbox)
+    def _drop(self, lane: RemoteLane, error: Exception | None = None) -> None:
+        on_error = self._on_error.pop(lane, None)
+        self._free.pop(lane, None)
+        self.scheduler.forget(lane)
+        self._choose_lanes_to_follow()
         if on_error is not None and error is not None:
             on_error(error)
 
@@ -109,24 +116,24 @@ class Loop:
             while self._calls:
                 _fulfil(*self._calls.popleft())
             if not self._step() and self._doorbell.wait(self._timeout()):
-                self._pacer.saw_activity()
+                self._poll_policy.saw_activity()
         self._drain()
 
     def _timeout(self) -> float:
         if self.executor.busy:
             return 0.0
-        timeout = self._pacer.timeout(polled=any(inbox.polled for inbox in self._on_error))
+        timeout = self._poll_policy.timeout(polled=any(lane.polled for lane in self._on_error))
         return timeout and min(timeout, self.scheduler.patience(time.monotonic()))
 
     def _step(self) -> bool:
         """Returns whether a batch was started."""
         self._collect()
         now = time.monotonic()
-        for inbox in list(self._free):
+        for lane in list(self._free):
             try:
-                request = inbox.take()
+                request = lane.take()
             except (RuntimeError, OSError) as error:
-                self._drop(inbox, error)
+                self._drop(lane, error)
                 continue
             if request is not None:
                 self._admit(request, now)
@@ -151,13 +158,14 @@ class Loop:
 
     def _admit(self, request: Request, now: float) -> None:
         request.seen_at = now
-        answered_at = self._free.pop(request.inbox)
-        if request.layer and answered_at:
+        last_layer, answered_at = self._free.pop(request.lane)
+        # A longer gap holds layers that skipped this shard unseen, and perhaps a step's end.
+        if request.layer and answered_at and 0 <= request.layer - last_layer <= 1:
             self.counters.attention_seconds += now - answered_at
         if request.tokens:
             self.scheduler.add(request, now)
         else:
-            self._pacer.saw_activity()
+            self._poll_policy.saw_activity()
             self._answer(request, now)
 
     def _collect(self) -> None:
@@ -165,22 +173,22 @@ class Loop:
             now = time.monotonic()
             self.counters.compute_seconds += now - self._progress_at
             self._progress_at = now
-            self._pacer.saw_activity()
+            self._poll_policy.saw_activity()
             for request in finished:
                 self._answer(request, now)
         if self.executor.busy and time.monotonic() - self._progress_at > DEVICE_TIMEOUT_S:
             raise _device_hangs()
 
     def _answer(self, request: Request, now: float) -> None:
-        inbox = request.inbox
-        if inbox not in self._on_error:
+        lane = request.lane
+        if lane not in self._on_error:
             return
         try:
-            inbox.answered(request)
+            lane.answered(request)
         except (RuntimeError, OSError) as error:
-            self._drop(inbox, error)
+            self._drop(lane, error)
             return
-        self._free[inbox] = now
-        inbox.answer_seconds += now - request.seen_at
+        self._free[lane] = request.layer, now
+        lane.answer_seconds += now - request.seen_at
         self.counters.answer_seconds += now - request.seen_at
         self.scheduler.answered(request, now)

@@ -11,19 +11,19 @@ from collections.abc import Iterator
 from afdserve.exchange.control.messages import Caller
 
 
-class Seats:
+class Ordinals:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._taken: list[tuple[Caller, int]] = []
         """One entry for each connection; a caller has two while it changes transport."""
 
     @contextlib.contextmanager
-    def seat(self, caller: Caller) -> Iterator[int]:
-        """The seat that `caller` has, or else the lowest free one."""
+    def assigned(self, caller: Caller) -> Iterator[int]:
+        """The number that `caller` has, or else the lowest free one."""
         with self._lock:
-            seats = dict(self._taken)
-            free = next(seat for seat in itertools.count() if seat not in seats.values())
-            entry = caller, seats.get(caller, free)
+            taken = dict(self._taken)
+            free = next(number for number in itertools.count() if number not in taken.values())
+            entry = caller, taken.get(caller, free)
             self._taken.append(entry)
         try:
             yield entry[1]

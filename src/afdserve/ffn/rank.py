@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 import torch
 
+from afdserve.backends import backend_of
 from afdserve.config import AfdConfig
 from afdserve.errors import AfdError, report
 from afdserve.exchange.control.channel import Channel
@@ -23,12 +24,12 @@ from afdserve.exchange.control.messages import (
     Welcome,
 )
 from afdserve.exchange.lane.doorbell import Doorbell
-from afdserve.exchange.lane.remote import Station
+from afdserve.exchange.lane.remote import RankContext
 from afdserve.ffn.attachments import Attachments
 from afdserve.ffn.executor import MAX_BATCH_TOKENS, Executor
 from afdserve.ffn.listener import Listener
 from afdserve.ffn.loop import Loop, WorkCounters
-from afdserve.ffn.ordinals import Seats
+from afdserve.ffn.ordinals import Ordinals
 from afdserve.ffn.scheduler import Scheduler, WaitCounters
 from afdserve.ffn.session import Session
 from afdserve.logs import log
@@ -36,14 +37,7 @@ from afdserve.placement import shard_of_rank
 
 SILENT_FOR_TIMEOUTS = 6
 """An attention rank gets this many times `peer_timeout_s`: compiling can starve its heartbeat."""
-SYNC_WAIT_MS = {"cpu": 20.0}
-ACCELERATOR_SYNC_WAIT_MS = 2.0
 WATCH_S = 1.0
-
-
-def device_id(device: torch.device) -> str:
-    """See `Welcome.device_id`."""
-    return str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else ""
 
 
 class FfnRank:
@@ -56,12 +50,13 @@ class FfnRank:
         self.mode = "async" if config.async_mode else "sync"
         self.identity: Identity | None = None
         self._serving: tuple[Loop, Attachments] | None = None
-        self._device_type = self._device_id = ""
+        self._backend_name = self._device_id = ""
+        self._experts: tuple[int, ...] = ()
         self._sessions: set[Session] = set()
-        self._seats = Seats()
-        self._last_complaint = ""
+        self._ordinals = Ordinals()
+        self._last_refusal = ""
         self._stopped = threading.Event()
-        self.listener = Listener(config.endpoint(rank), self._converse)
+        self.listener = Listener(config.endpoint(rank), self._handshake)
         self.listener.start()
 
     @property
@@ -74,16 +69,17 @@ class FfnRank:
     def serve(self, executor: Executor, device: torch.device) -> None:
         """Work on the calling thread until `stop`."""
         assert self.identity is not None
-        settings = self.config.connector_extra_config
+        settings, backend = self.config.connector_extra_config, backend_of(device)
         wait_ms = settings.sync_wait_ms
         if wait_ms is None:
-            wait_ms = SYNC_WAIT_MS.get(device.type, ACCELERATOR_SYNC_WAIT_MS)
+            wait_ms = backend.sync_wait_ms
         wait_s = 0.0 if self.config.async_mode else wait_ms / 1000
-        station = Station(self.identity, device, self.shard, Doorbell(), settings)
+        context = RankContext(self.identity, backend, self.shard, Doorbell(), settings)
         scheduler = Scheduler(len(self.identity.layers), MAX_BATCH_TOKENS, wait_s)
-        loop = Loop(executor, scheduler, station.doorbell)
-        self._device_type, self._device_id = device.type, device_id(device)
-        self._serving = loop, Attachments(station, loop)
+        loop = Loop(executor, scheduler, context.doorbell)
+        self._backend_name, self._device_id = backend.name, backend.uuid
+        self._experts = executor.experts
+        self._serving = loop, Attachments(context, loop)
         log.info(
             "FFN rank %d is ready at %s in %s mode", self.rank, self.listener.endpoint, self.mode
         )
@@ -128,7 +124,7 @@ class FfnRank:
         }
         return [own, *(session.entry() for session in list(self._sessions))]
 
-    def _converse(self, channel: Channel) -> None:
+    def _handshake(self, channel: Channel) -> None:
         try:
             hello, proof = greet(channel)
             self.listener.trust(channel)
@@ -136,7 +132,7 @@ class FfnRank:
                 check_identity(hello.identity, self.identity)
             welcome = Welcome(
                 proof, self.ready, self.shard, self.shards, self.mode,
-                self._device_type, self._device_id, self.listener.local_address,
+                self._backend_name, self._device_id, self.listener.local_address, self._experts,
             )  # fmt: skip
             if hello.caller is None or hello.identity is None:
                 channel.send(welcome)
@@ -144,9 +140,9 @@ class FfnRank:
             elif welcome.ready:
                 assert self.identity is not None
                 check_identity(hello.identity, self.identity)
-                with self._seats.seat(hello.caller) as seat:
-                    channel.send(msgspec.structs.replace(welcome, seat=seat))
-                    self._attend(channel, hello.caller)
+                with self._ordinals.assigned(hello.caller) as ordinal:
+                    channel.send(msgspec.structs.replace(welcome, ordinal=ordinal))
+                    self._run_session(channel, hello.caller)
             else:
                 channel.send(welcome)
         except AfdError as error:
@@ -155,15 +151,15 @@ class FfnRank:
             log.debug("A connection ended: %r", error)
 
     def _refuse(self, channel: Channel, error: Exception) -> None:
-        if str(error) != self._last_complaint:
-            self._last_complaint = str(error)
+        if str(error) != self._last_refusal:
+            self._last_refusal = str(error)
             log.warning("Refused a peer: %s", error)
         if isinstance(error, AfdError):
             with contextlib.suppress(OSError):
                 channel.send(Refusal(str(error)))
         channel.shutdown()
 
-    def _attend(self, channel: Channel, caller: Caller) -> None:
+    def _run_session(self, channel: Channel, caller: Caller) -> None:
         assert self._serving is not None
         refuse = functools.partial(self._refuse, channel)
         session = Session(caller, channel, *self._serving, self._stopped, refuse)

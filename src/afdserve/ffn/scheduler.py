@@ -3,13 +3,13 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
-from afdserve.exchange.lane.remote import Inbox, Request
+from afdserve.exchange.lane.remote import RemoteLane, Request
 from afdserve.experts import MAX_BATCH_REQUESTS
 
 INFINITY = float("inf")
 CATCH_UP_BATCHES = 5
 ACTIVE_FOR_WAITS = 4
-"""A lane that has posted nothing for this many times the bound is idle, and nobody waits."""
+"""A lane that has dispatched nothing for this many times the bound is idle, and nobody waits."""
 
 
 @dataclass(slots=True)
@@ -55,33 +55,38 @@ class Scheduler:
     def __init__(self, layers: int, max_tokens: int, wait_s: float) -> None:
         self.counters = WaitCounters()
         self._layers, self._max_tokens, self._wait_s = layers, max_tokens, wait_s
-        self._tracks: defaultdict[Inbox, _Track] = defaultdict(_Track)
+        self._tracks: defaultdict[RemoteLane, _Track] = defaultdict(_Track)
         self._groups: dict[tuple[int, int], _Group] = {}
         self._idle_s, self._idle_since = 0.0, INFINITY
         self._caught_up = 0
         """Batches that went without a hold having to end."""
 
+    @property
+    def holds(self) -> bool:
+        """Whether a batch may wait for other lanes."""
+        return self._wait_s > 0
+
     def _idle_clock(self, now: float) -> float:
         return self._idle_s + max(now - self._idle_since, 0.0)
 
     def add(self, request: Request, now: float) -> None:
-        track = self._tracks[request.inbox]
+        track = self._tracks[request.lane]
         track.layer, track.expected_until = request.layer, INFINITY
-        key = (request.layer, request.inbox.lane if self._wait_s else 0)
+        key = (request.layer, request.lane.number if self.holds else 0)
         if (group := self._groups.get(key)) is None:
             group = self._groups[key] = _Group([], self._idle_clock(now), self._caught_up)
         group.requests.append(request)
         group.tokens += request.tokens
 
     def answered(self, request: Request, now: float) -> None:
-        if request.inbox in self._tracks:
-            until = now + ACTIVE_FOR_WAITS * self._wait_s
-            self._tracks[request.inbox] = _Track((request.layer + 1) % self._layers, until)
+        """Also for a request that skipped this shard, and so was never added."""
+        until = now + ACTIVE_FOR_WAITS * self._wait_s
+        self._tracks[request.lane] = _Track((request.layer + 1) % self._layers, until)
 
-    def forget(self, inbox: Inbox) -> None:
-        self._tracks.pop(inbox, None)
+    def forget(self, lane: RemoteLane) -> None:
+        self._tracks.pop(lane, None)
         for key, group in list(self._groups.items()):
-            group.requests = [request for request in group.requests if request.inbox is not inbox]
+            group.requests = [request for request in group.requests if request.lane is not lane]
             group.tokens = sum(request.tokens for request in group.requests)
             if not group.requests:
                 del self._groups[key]
@@ -93,7 +98,7 @@ class Scheduler:
         """
         self._idle_s, self._idle_since = self._idle_clock(now), INFINITY
         for key, group in self._groups.items():
-            awaited = self._wait_s > 0 and self._awaits_a_lane(key, group, now)
+            awaited = self.holds and self._awaits_a_lane(key, group, now)
             if (
                 not awaited
                 or self._idle_s - group.since >= self._wait_s
@@ -121,13 +126,13 @@ class Scheduler:
         return max(min(moments) - now, 0.0)
 
     def _awaits_a_lane(self, key: tuple[int, int], group: _Group, now: float) -> bool:
-        layer, lane = key
+        layer, number = key
         here = len(group.requests)
         if group.tokens >= self._max_tokens or here >= min(MAX_BATCH_REQUESTS, len(self._tracks)):
             return False
         coming = sum(
-            inbox.lane == lane and track.layer <= layer and track.expected_until > now
-            for inbox, track in self._tracks.items()
+            lane.number == number and track.layer <= layer and track.expected_until > now
+            for lane, track in self._tracks.items()
         )
         return coming > here
 
@@ -145,5 +150,5 @@ class Scheduler:
         # From here on the batch is ahead of this layer, and later arrivals need not wait for it.
         following = (key[0] + 1) % self._layers
         for request in batch:
-            self._tracks[request.inbox].layer = following
+            self._tracks[request.lane].layer = following
         return batch

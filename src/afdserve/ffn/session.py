@@ -1,4 +1,4 @@
-"""An FFN rank's conversation with one attention rank, on that connection's own thread."""
+"""An FFN rank's session with one attention rank, on that connection's own thread."""
 
 import functools
 import threading
@@ -13,13 +13,13 @@ from afdserve.exchange.control.messages import (
     Attach,
     Caller,
     Declined,
+    Dispatch,
     Heartbeat,
     Join,
     Message,
-    Post,
     StepCounters,
 )
-from afdserve.exchange.lane.remote import Attachment
+from afdserve.exchange.transports.base import Attachment
 from afdserve.ffn.attachments import Attachments
 from afdserve.ffn.loop import Loop
 from afdserve.logs import log
@@ -46,14 +46,14 @@ class Session:
 
     def entry(self) -> dict[str, Any]:
         """The attention rank's status entry."""
-        inboxes = self._attachment.inboxes if self._attachment else []
+        lanes = self._attachment.lanes if self._attachment else []
         return {
             "role": "attention",
             **msgspec.structs.asdict(self._caller),
             "state": "ready" if self._heartbeat.ready else "starting",
             "transports": self._heartbeat.transports,
             **msgspec.structs.asdict(self._heartbeat.counters),
-            "answer_seconds": sum(inbox.answer_seconds for inbox in inboxes),
+            "answer_seconds": sum(lane.answer_seconds for lane in lanes),
         }
 
     def run(self, patience_s: float) -> None:
@@ -71,8 +71,8 @@ class Session:
 
     def _handle(self, message: Message) -> None:
         attachment = self._attachment
-        if isinstance(message, Post) and attachment and message.lane < len(attachment.inboxes):
-            attachment.inboxes[message.lane].posted(message)
+        if isinstance(message, Dispatch) and attachment and message.lane < len(attachment.lanes):
+            attachment.lanes[message.lane].announce(message)
         elif isinstance(message, Heartbeat):
             # Echoed from here, so that it never waits for the loop, however busy that is.
             self._heartbeat = message
@@ -104,6 +104,6 @@ class Session:
 
     def _join(self, attachment: Attachment) -> None:
         try:
-            attachment.connect()
+            attachment.join()
         except RuntimeError as error:
             self._refuse(error)

@@ -4,9 +4,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from afdserve.backends.devices import Accelerators, check_devices, cpu_environment, nccl_on_one_card
+from afdserve.backends.devices import (
+    Accelerators,
+    accelerators_among,
+    check_devices,
+    cpu_environment,
+    nccl_on_one_card,
+)
 from afdserve.config import CPU, DEFAULT_API_PORT, AfdConfig, Device, Endpoint, parse_config
 from afdserve.errors import ConfigError
+from afdserve.exchange.transports import shares_lanes
 from afdserve.logs import log
 from afdserve.vllm_plugin.command_lines import AFD, VLLM, additional_config, has_flag
 
@@ -22,7 +29,7 @@ class Launch(NamedTuple):
 
 
 @dataclass
-class Wishes:
+class LaunchOptions:
     """What the user asked of `afd serve`."""
 
     model: str
@@ -59,12 +66,12 @@ class Deployment:
         return self.attention is not None and has_flag(self.attention.command, "--ssl-certfile")
 
 
-def _attention_ranks(wishes: Wishes, config: AfdConfig) -> int:
-    tensor = wishes.tensor_parallel
-    engines = wishes.data_parallel_local
-    engines = wishes.data_parallel if engines is None else engines
+def _attention_ranks(options: LaunchOptions, config: AfdConfig) -> int:
+    tensor = options.tensor_parallel
+    engines = options.data_parallel_local
+    engines = options.data_parallel if engines is None else engines
     implied = None if engines is None else engines * tensor
-    ranks = wishes.attention
+    ranks = options.attention
     if implied == 0:
         raise ConfigError(
             "With --data-parallel-size-local 0 this host has no attention rank. For FFN ranks "
@@ -101,20 +108,20 @@ def _devices(
     return [order[rank % found.count] for rank in range(ranks)]
 
 
-def plan_deployment(wishes: Wishes, found: Accelerators) -> Deployment:
-    settings = {key: value for key, value in wishes.settings.items() if "role" not in key}
+def plan_deployment(options: LaunchOptions, found: Accelerators) -> Deployment:
+    settings = {key: value for key, value in options.settings.items() if "role" not in key}
     config = parse_config(settings)
-    if wishes.starts_ffn:
+    if options.starts_ffn:
         settings["num_ffn_ranks"] = config.shards()
         config = parse_config(settings)
     total = len(config.endpoints())
-    ffn_ranks = list(dict.fromkeys(config.ffn_ranks or range(total))) if wishes.starts_ffn else []
+    ffn_ranks = list(dict.fromkeys(config.ffn_ranks or range(total))) if options.starts_ffn else []
     if any(rank >= total for rank in ffn_ranks):
         raise ConfigError(
             f"--ffn-ranks names rank {max(ffn_ranks)}, but there are {total} FFN ranks. "
             "--ffn counts those of all hosts."
         )
-    ranks = _attention_ranks(wishes, config)
+    ranks = _attention_ranks(options, config)
     if not ranks and not ffn_ranks:
         raise ConfigError("With --attention 0 and --ffn 0 there is nothing to start.")
 
@@ -123,14 +130,15 @@ def plan_deployment(wishes: Wishes, found: Accelerators) -> Deployment:
     ffn_devices = _devices(
         "--ffn-devices", config.ffn_devices, len(ffn_ranks), attention_devices, found
     )
-    if CPU in attention_devices and set(attention_devices) != {CPU}:
+    attention_cards = accelerators_among(attention_devices)
+    if 0 < len(attention_cards) < ranks:
         raise ConfigError("Attention ranks cannot mix CPU and accelerators. Choose one kind.")
-    cards = [device for device in attention_devices + ffn_devices if device != CPU]
+    cards = attention_cards + accelerators_among(ffn_devices)
     if len(set(cards)) < len(cards):
         log.warning("Ranks share a device. That gives the right answers, but is slow.")
-    tensor = wishes.tensor_parallel
-    groups = [attention_devices[at : at + tensor] for at in range(0, ranks, tensor)]
-    if any(CPU not in group and len(set(group)) < tensor for group in groups):
+    tensor = options.tensor_parallel
+    groups = [attention_cards[at : at + tensor] for at in range(0, len(attention_cards), tensor)]
+    if any(len(set(group)) < tensor for group in groups):
         raise ConfigError(f"Tensor parallelism of {tensor} needs that many devices. Lower it.")
     settings.pop("ffn_ranks", None)
     settings.update(attention_devices=attention_devices, ffn_devices=ffn_devices)
@@ -141,39 +149,39 @@ def plan_deployment(wishes: Wishes, found: Accelerators) -> Deployment:
             sharing = [*attention_devices, *ffn_devices].count(CPU)
             return cpu_environment(beside_accelerators=beside, ranks=sharing)
         shared = set(attention_devices) & set(ffn_devices)
-        return nccl_on_one_card(role) if shared and config.connector == "collective" else {}
+        return nccl_on_one_card(role) if shared and not shares_lanes(config) else {}
 
     def configured(role: str, **more: Any) -> list[str]:
-        return additional_config(wishes.other_config, {**settings, "role": role, **more})
+        return additional_config(options.other_config, {**settings, "role": role, **more})
 
     ffn = {
         rank: Launch(
             f"ffn {rank}",
             [
-                *AFD, "ffn", wishes.model, "--rank", str(rank), "--device", str(device),
-                *configured("ffn"), *wishes.vllm_flags,
+                *AFD, "ffn", options.model, "--rank", str(rank), "--device", str(device),
+                *configured("ffn"), *options.vllm_flags,
             ],
             environment("ffn", device),
         )
         for rank, device in zip(ffn_ranks, ffn_devices, strict=True)
     }  # fmt: skip
-    has_api = ranks and "--headless" not in wishes.vllm_flags
-    http = Endpoint(wishes.host, wishes.port or DEFAULT_API_PORT) if has_api else None
+    has_api = ranks and "--headless" not in options.vllm_flags
+    http = Endpoint(options.host, options.port or DEFAULT_API_PORT) if has_api else None
     attention = None
     if ranks:
-        flags = [*wishes.vllm_flags, "--tensor-parallel-size", str(wishes.tensor_parallel)]
-        engines = wishes.data_parallel or ranks // wishes.tensor_parallel
-        flags += ["--data-parallel-size", str(engines), "--shutdown-timeout", str(wishes.drain_s)]
-        if wishes.data_parallel_local is not None:
-            flags += ["--data-parallel-size-local", str(wishes.data_parallel_local)]
+        flags = [*options.vllm_flags, "--tensor-parallel-size", str(options.tensor_parallel)]
+        engines = options.data_parallel or ranks // options.tensor_parallel
+        flags += ["--data-parallel-size", str(engines), "--shutdown-timeout", str(options.drain_s)]
+        if options.data_parallel_local is not None:
+            flags += ["--data-parallel-size-local", str(options.data_parallel_local)]
         if http is not None:
             flags += ["--host", http.host, "--port", str(http.port)]
-            if CPU in attention_devices and not has_flag(flags, "--api-server-count"):
+            if not attention_cards and not has_flag(flags, "--api-server-count"):
                 flags += ["--api-server-count", "1"]
-        counted = max(engines * wishes.tensor_parallel, config.num_attention_ranks or 0)
-        command = [*VLLM, "serve", wishes.model, *flags]
+        counted = max(engines * options.tensor_parallel, config.num_attention_ranks or 0)
+        command = [*VLLM, "serve", options.model, *flags]
         command += configured("attention", num_attention_ranks=counted)
         attention = Launch("attention", command, environment("attention", attention_devices[0]))
-    ffn_port = wishes.ffn_http_port or (None if ranks else wishes.port)
-    ffn_http = Endpoint(wishes.host, ffn_port) if ffn and ffn_port else None
-    return Deployment(wishes.model, config, attention, ffn, http, ffn_http, wishes.drain_s)
+    ffn_port = options.ffn_http_port or (None if ranks else options.port)
+    ffn_http = Endpoint(options.host, ffn_port) if ffn and ffn_port else None
+    return Deployment(options.model, config, attention, ffn, http, ffn_http, options.drain_s)

@@ -52,8 +52,8 @@ def run_ffn_rank(
         status = 0
     except AfdError as error:
         status = report(error)
-    except SystemExit as wish:
-        status = report(AfdError(wish.code)) if isinstance(wish.code, str) else wish.code or 0
+    except SystemExit as ending:
+        status = report(AfdError(ending.code)) if isinstance(ending.code, str) else ending.code or 0
     except Exception:
         traceback.print_exc()
     finally:
@@ -77,10 +77,11 @@ def _serve(
         endpoint = Endpoint(config.endpoint(rank).host, http_port)
         serve_health(endpoint, "--http-port", lambda: merge([server.report()]))
 
-    from afdserve.vllm_plugin.ffn.engine import ffn_config, ffn_executor, open_device
+    from afdserve.vllm_plugin.devices import support_for
+    from afdserve.vllm_plugin.ffn.engine import ffn_config, ffn_executor
 
     vllm_config = ffn_config(arguments, server.shards)
-    opened = open_device(device)
+    opened = support_for().open(device)
     with ffn_executor(
         vllm_config, server.shard, server.shards, opened, server.identify
     ) as executor:

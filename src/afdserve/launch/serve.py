@@ -12,6 +12,7 @@ from collections.abc import Callable
 from afdserve.config import Endpoint
 from afdserve.errors import AfdError, ConfigError
 from afdserve.exchange.control.handshake import check_may_listen
+from afdserve.exchange.transports import shares_lanes
 from afdserve.launch.deployment import Deployment
 from afdserve.launch.supervisor import Child, StopRequest, Supervisor
 from afdserve.logs import log
@@ -149,8 +150,8 @@ class Launcher:
     def _schedule_restart(self, child: Child) -> None:
         now, name, reason = time.monotonic(), child.name, child.describe_exit()
         recent = [at for at in self._restarts[name] if now - at < RESTART_WINDOW_S]
-        if self._deployment.config.connector == "collective":
-            raise AfdError(f"{reason} The collective connector cannot recover from that.")
+        if not shares_lanes(config := self._deployment.config):
+            raise AfdError(f"{reason} The {config.connector} connector cannot recover from that.")
         if len(recent) >= MAX_RESTARTS:
             raise AfdError(f"{name} failed again after {MAX_RESTARTS} restarts: {reason}")
         self._supervisor.stop([child], 0)

@@ -11,7 +11,8 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
-from afdserve.monitor.status import BATCH_TOKEN_BOUNDS, Entry, Status
+from afdserve.exchange.control.messages import BATCH_TOKEN_BOUNDS
+from afdserve.monitor.status import Entry, Status
 
 FFN_COUNTERS = {
     "requests": "Requests answered.",

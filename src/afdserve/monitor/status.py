@@ -4,15 +4,14 @@ from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
-from afdserve.config import MAX_LANE_TOKENS, AfdConfig
+from afdserve.config import AfdConfig
 from afdserve.errors import AfdError
 from afdserve.exchange.control.handshake import HANDSHAKE_TIMEOUT_S, dial
+from afdserve.exchange.control.messages import BATCH_TOKEN_BOUNDS as BATCH_TOKEN_BOUNDS
+from afdserve.exchange.control.messages import SERVER_ID as SERVER_ID
 from afdserve.exchange.control.messages import Report
 
 STATUS_VERSION = 1
-SERVER_ID = "AFD_SERVER_ID"
-"""A front end sets this for its engines, to tell its own attention ranks from other servers'."""
-BATCH_TOKEN_BOUNDS = tuple(1 << power for power in range(MAX_LANE_TOKENS.bit_length()))
 Entry = dict[str, Any]
 
 

@@ -5,13 +5,10 @@ vLLM calls these two entry points in each of its processes, so they import as li
 
 import os
 
-SEEDED_FORMAT = "afd_seeded"
-SEEDED_SWITCH = "AFD_SEEDED_FORMAT"
-"""Set for the workers of a server that was given `--load-format afd_seeded`."""
-
 
 def register() -> None:
     """Install the hooks that look for `additional_config["afd"]`, and pass through without it."""
+    from afdserve.vllm_plugin.command_lines import SEEDED_SWITCH
     from afdserve.vllm_plugin.compat import engine_args, importing_vllm, serve_command
 
     with importing_vllm():

@@ -14,6 +14,20 @@ from afdserve.logs import log
 
 AFD = (sys.executable, "-m", "afdserve")
 VLLM = (sys.executable, "-m", "vllm.entrypoints.cli.main")
+SEEDED_FORMAT = "afd_seeded"
+SEEDED_SWITCH = "AFD_SEEDED_FORMAT"
+"""Set for the workers of a server that was given `--load-format afd_seeded`."""
+SETTING_FLAGS = {
+    "--ffn-replicas": ("ffn_replicas", "R", "copies of each shard (default 1)"),
+    "--ffn-ranks": ("ffn_ranks", "LIST", "start only these FFN ranks, such as 0-7"),
+    "--ffn-endpoints": ("ffn_endpoints", "LIST", "host:port of every FFN rank"),
+    "--attention-devices": ("attention_devices", "LIST", "such as 0,1 or cpu"),
+    "--ffn-devices": ("ffn_devices", "LIST", "such as 2,3 or cpu"),
+    "--connector": ("connector", "NAME", "auto (default), local, network or collective"),
+    "--afd-host": ("host", "H", "where FFN rank 0 listens (default 127.0.0.1)"),
+    "--afd-port": ("port", "P", "FFN rank r listens on P + r (default 1239)"),
+}
+"""Flags that set a key of `additional_config["afd"]`."""
 
 
 def plugin_environment(base: Mapping[str, str] = os.environ) -> dict[str, str]:

@@ -12,7 +12,7 @@ from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from afdserve.errors import ConfigError
 from afdserve.exchange.control.fingerprint import fingerprint
 from afdserve.exchange.control.messages import MAX_LAYERS, Identity
-from afdserve.vllm_plugin import SEEDED_FORMAT
+from afdserve.vllm_plugin.command_lines import SEEDED_FORMAT
 from afdserve.vllm_plugin.compat import hook
 
 Layer = TypeVar("Layer", bound=RoutedExperts)

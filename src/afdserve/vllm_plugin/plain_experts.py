@@ -9,7 +9,7 @@ from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
 )
 
 from afdserve.errors import ConfigError
-from afdserve.experts.cpu import CpuExperts
+from afdserve.experts.bank import own_bank
 from afdserve.experts.reference import ExpertWeights
 
 
@@ -36,11 +36,10 @@ class PlainMethod(UnquantizedFusedMoEMethod):
             activation=layer.activation.value,
             weight_on_input=layer.apply_router_weight_on_input,
         )
-        kernel: Any = CpuExperts
-        if weights.up.device.type == "npu":
-            from afdserve.experts.npu import NpuExperts as kernel
-        self.experts = kernel(weights)
-        # The kernel may hold a narrower copy, and these would keep the original alive.
+        bank = own_bank(weights, self.moe.num_experts)
+        assert bank is not None, "these devices have a bank for all unquantised weights"
+        self.bank = bank
+        # The bank may hold a narrower copy, and these would keep the original alive.
         layer.w13_weight.data = layer.w2_weight.data = weights.up.new_empty(0)
 
     def apply(
@@ -53,4 +52,4 @@ class PlainMethod(UnquantizedFusedMoEMethod):
     ) -> torch.Tensor:
         if layer.use_ep:
             topk_ids = layer.expert_map[topk_ids]
-        return self.experts(x, topk_ids, topk_weights.float())
+        return self.bank(x, topk_ids, topk_weights.float())

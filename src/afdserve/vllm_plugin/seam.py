@@ -17,7 +17,7 @@ from vllm.model_executor.layers.fused_moe.runner.shared_experts import SharedExp
 from vllm.model_executor.model_loader.utils import get_model_architecture
 
 from afdserve.attention.exchange import Exchange
-from afdserve.vllm_plugin.attention.micro_batches import Turns
+from afdserve.vllm_plugin.attention.micro_batches import MicroBatchSwitch
 from afdserve.vllm_plugin.model_info import refuse_online_quantization, with_own_loader
 
 LOADING_METHODS = {"weight_loader", "load_weights", "get_expert_mapping"}
@@ -45,17 +45,17 @@ class Seam:
     """What all the expert layers of an attention rank share."""
 
     exchange: Exchange
-    turns: Turns
-    rehearsing: bool = False
+    halves: MicroBatchSwitch
+    in_dummy_run: bool = False
     """During vLLM's dummy runs. They send nothing, unless they are being captured."""
 
     @contextlib.contextmanager
-    def rehearsal(self) -> Iterator[None]:
-        before, self.rehearsing = self.rehearsing, True
+    def dummy_run(self) -> Iterator[None]:
+        before, self.in_dummy_run = self.in_dummy_run, True
         try:
             yield
         finally:
-            self.rehearsing = before
+            self.in_dummy_run = before
 
 
 class RemoteMethod(FusedMoEMethodBase):
@@ -89,18 +89,19 @@ class RemoteMethod(FusedMoEMethodBase):
 
         def meanwhile() -> None:
             # In this order, the shared experts' one output slot is never wanted by both halves.
-            seam.turns.switch()
+            seam.halves.switch()
             if shared_experts is not None:
                 shared_experts(shared_experts_input, SharedExpertsOrder.MK_INTERNAL_OVERLAPPED)
 
         # Each tensor-parallel rank sends its share; vLLM's all-reduce puts the result together.
         rank, ranks = self.moe.tp_rank, self.moe.tp_size
         rows = range(len(x) * rank // ranks, len(x) * (rank + 1) // ranks)
-        if seam.rehearsing and not (x.is_cuda and torch.cuda.is_current_stream_capturing()):
+        if seam.in_dummy_run and not seam.exchange.backend.capturing():
             rows = range(0)
         return seam.exchange.compute(
             layer.index, x, topk_ids, topk_weights,
-            lane=seam.turns.current, rows=rows, meanwhile=meanwhile,
+            lane=seam.halves.current, rows=rows, meanwhile=meanwhile,
+            split=seam.halves.splitting,
         )  # fmt: skip
 
 

@@ -15,7 +15,7 @@ from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 
-from afdserve.vllm_plugin import SEEDED_FORMAT
+from afdserve.vllm_plugin.command_lines import SEEDED_FORMAT
 
 POOL_SIZE = 2**24 - 3
 """A prime, so that no row repeats in a matrix that goes round the pool several times."""

@@ -59,7 +59,7 @@ class WeightGuard(Base):
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)
         # On the instance, so that a second call does not enter a subclass's method either.
-        vars(self)["load_model"] = functools.partial(_refused("load_model", RESTART), self)
+        self.__dict__["load_model"] = functools.partial(_refused("load_model", RESTART), self)
 
     def discard(self, tags: tuple[str, ...]) -> None:
         if set(tags) <= {"kv_cache"}:

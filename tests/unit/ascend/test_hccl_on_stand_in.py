@@ -7,6 +7,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from afdserve.backends.cpu import CpuBackend
+from afdserve.backends.npu import NpuBackend
 from afdserve.errors import ConfigError
 from afdserve.exchange.transports.collective import groups
 from tests.toy import CPU, Deployment, assert_answers
@@ -27,11 +29,11 @@ def both_ranks(hccl_group):
 def test_the_collective_transport_runs_over_it(hccl_group, monkeypatch):
     made = []
 
-    def backend(store, rank, device, host, timeout):
+    def process_group(backend, store, rank, host, timeout):
         made.append(rank)
-        return hccl_group(store, rank, device, timeout)
+        return NpuBackend.process_group(backend, store, rank, host, timeout)
 
-    monkeypatch.setattr(groups, "_backend", backend)
+    monkeypatch.setattr(CpuBackend, "process_group", process_group)
     with Deployment(connector="collective", num_ffn_ranks=2) as deployment:
         for rank in range(2):
             deployment.ffn(rank)

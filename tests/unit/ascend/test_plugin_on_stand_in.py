@@ -14,7 +14,7 @@ from afdserve.backends import devices
 from afdserve.config import parse_config
 from afdserve.errors import ConfigError
 from afdserve.exchange.control.messages import StepCounters
-from afdserve.vllm_plugin.attention.micro_batches import Turns
+from afdserve.vllm_plugin.attention.micro_batches import MicroBatchSwitch
 from afdserve.vllm_plugin.attention.runner import Step
 from afdserve.vllm_plugin.compat.runner_v1 import Runner
 from afdserve.vllm_plugin.devices import npu as ascend
@@ -55,7 +55,7 @@ def test_attention_routes_there_holds_no_weights_and_calls_the_service(build_lay
     weights, ids = logits.softmax(-1).topk(toy.TOP_K)
     with toy.Deployment(connector="collective") as deployment:
         deployment.ffn()
-        layer.seam, layer.index = Seam(deployment.attention(), Turns()), 2
+        layer.seam, layer.index = Seam(deployment.attention(), MicroBatchSwitch()), 2
         answer = runner(hidden, logits)
     torch.testing.assert_close(answer, toy.expected(2, hidden, ids, 2.5 * weights))
 
@@ -69,7 +69,7 @@ def second_shard():
 def test_an_ffn_rank_builds_its_shard_alone_on_the_meta_device(build_layer, second_shard):
     with pytest.raises(ValueError, match="every expert"):
         build_layer(second_shard)
-    ascend.prepare_ffn_rank(None)
+    ascend.Support().prepare_ffn_rank(None)
     with set_current_vllm_config(VllmConfig()), torch.device("meta"):
         layer = build_layer(second_shard, runner_args={"tid2eid": torch.zeros(1)}).routed_experts
     assert len(layer.w13_weight) == len(layer.held) < toy.EXPERTS
@@ -78,19 +78,29 @@ def test_an_ffn_rank_builds_its_shard_alone_on_the_meta_device(build_layer, seco
 
 
 def test_an_activation_known_only_to_the_runner_is_refused(build_layer, second_shard):
-    ascend.prepare_ffn_rank(None)
+    ascend.Support().prepare_ffn_rank(None)
     with pytest.raises(ConfigError, match="SimpleNamespace"):
         build_layer(second_shard, runner_args={"runtime_activation": SimpleNamespace()})
 
 
-def adjusted(afd=None, others=None, graphs=None, returns_experts=False):
+def arguments(afd=None, others=None, graphs=None, returns_experts=False):
     args = SimpleNamespace(
-        additional_config=others or {},
+        additional_config={**(others or {}), "afd": afd or {}},
         compilation_config=CompilationConfig(**graphs or {}),
         enable_return_routed_experts=returns_experts,
     )
-    ascend.adjust_arguments(args, parse_config(afd or {}))
-    return args.compilation_config
+    ascend.Support().adjust_arguments(args, parse_config(afd or {}))
+    return args
+
+
+def adjusted(*settings, **more):
+    return arguments(*settings, **more).compilation_config
+
+
+def test_auto_means_the_collective_connector():
+    assert arguments({"afd_connector": "auto"}).additional_config["afd"] == {
+        "connector": "collective"
+    }
 
 
 @pytest.mark.parametrize(
@@ -114,6 +124,7 @@ def test_full_graphs_become_piecewise_before_the_platform_sees_them(asked, given
         ({"others": {"enable_flashcomm1": True}}, "enable_flashcomm1"),
         ({"others": {"eplb_config": {"dynamic_eplb": True}}}, "dynamic_eplb"),
         ({"others": {"finegrained_tp_config": {"mlp_tensor_parallel_size": 2}}}, "finegrained"),
+        ({"afd": {"connector": "local"}}, "Ascend has no local connector"),
         ({"returns_experts": True}, "--enable-return-routed-experts"),
         ({"afd": {"attention_devices": [0, 1], "ffn_devices": [1]}}, "NPU 1"),
     ],
@@ -160,7 +171,7 @@ def test_dummy_runs_are_not_counted_as_steps():
 
     runner = type("Runner", (Runner, StandInRunner), {})()
     exchange = mock.MagicMock(counters=StepCounters())
-    runner.afd_seam, runner.afd_step = Seam(exchange, Turns()), Step(1, 1, None, True)
+    runner.afd_seam, runner.afd_step = Seam(exchange, MicroBatchSwitch()), Step(1, 1, None, True)
     assert runner._dummy_run() == runner._model_forward() == "output"
     assert exchange.counters.steps == 1
 

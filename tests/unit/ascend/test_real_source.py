@@ -17,7 +17,7 @@ import afdserve
 pytestmark = pytest.mark.slow
 
 OURS = Path(afdserve.__file__).parent
-HCCL, SEAM = "exchange/hccl.py", "vllm_plugin/ascend.py"
+HCCL, SEAM = "backends/npu/hccl.py", "vllm_plugin/devices/npu.py"
 PACKAGES = ("torch_npu", "vllm_ascend")
 MOE = "vllm_ascend.ops.fused_moe.fused_moe"
 WORKER, RUNNER = "vllm_ascend.worker.worker", "vllm_ascend.worker.model_runner_v1"
@@ -218,7 +218,7 @@ def test_the_settings_and_layers_that_we_name_exist():
 
 
 def test_the_worker_has_every_method_that_we_extend():
-    ours = find(parse(OURS / "vllm_plugin/worker.py"), "AttentionWorker")
+    ours = find(parse(OURS / "vllm_plugin/attention/worker.py"), "AttentionWorker")
     theirs = find(module(WORKER), "NPUWorker")
     extended = {name for name in definitions(ours) if not name.startswith("_afd")}
     assert extended <= set(definitions(theirs))

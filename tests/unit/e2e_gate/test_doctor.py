@@ -8,8 +8,8 @@ import pytest
 
 from afdserve import doctor
 from afdserve.backends.devices import Accelerators
+from afdserve.backends.hardware import Hardware
 from afdserve.doctor import GIB, Needs, host, sources
-from afdserve.doctor.host import Hardware
 from afdserve.errors import ConfigError
 from afdserve.ports import free_ports
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from cuda.bindings import driver
 
+from afdserve.backends.memory import HostRegion
 from afdserve.errors import AfdError
 
 _POSIX_FD = driver.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
@@ -33,17 +34,26 @@ def _as_tensor(address: int, size: int, device: torch.device) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8, device=device).set_(storage)
 
 
-def pin(host: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """Let `device` read and write a host tensor's bytes in place."""
-    _enter_context(device)
-    flags = driver.CU_MEMHOSTREGISTER_PORTABLE | driver.CU_MEMHOSTREGISTER_DEVICEMAP
-    _call("cuMemHostRegister", host.data_ptr(), host.nbytes, flags)
-    address = _call("cuMemHostGetDevicePointer", host.data_ptr(), 0)
-    return _as_tensor(int(address), host.nbytes, device)
+_pinned: dict[HostRegion, torch.Tensor] = {}
+"""Keeps pinned regions mapped until they are closed. The driver remembers their addresses."""
 
 
-def unpin(host: torch.Tensor) -> None:
-    _call("cuMemHostUnregister", host.data_ptr())
+def pinned(region: HostRegion, device: torch.device) -> torch.Tensor:
+    """Let `device` read and write the region's bytes in place."""
+    if region not in _pinned:
+        _enter_context(device)
+        start = region.data.data_ptr()
+        flags = driver.CU_MEMHOSTREGISTER_PORTABLE | driver.CU_MEMHOSTREGISTER_DEVICEMAP
+        _call("cuMemHostRegister", start, region.size, flags)
+        address = _call("cuMemHostGetDevicePointer", start, 0)
+        _pinned[region] = _as_tensor(int(address), region.size, device)
+        region.on_close.append(lambda: _unpin(region))
+    return _pinned[region]
+
+
+def _unpin(region: HostRegion) -> None:
+    del _pinned[region]
+    _call("cuMemHostUnregister", region.data.data_ptr())
 
 
 def lies_on(address: int, device: torch.device) -> bool:

@@ -2,19 +2,24 @@
 
 A connection opens with Challenge (FFN rank), Hello (caller), and Welcome or Refusal. A status
 caller then gets a Report. An attention rank sends one Attach and gets Attached; from then on the
-FFN rank echoes each Heartbeat, and `network` and `collective` also carry Post and Answered.
+FFN rank echoes each Heartbeat, and `network` and `collective` also carry Dispatch and Answered.
 """
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
 
 from afdserve.config import MAX_FFN_RANKS, MAX_LANE_TOKENS
 from afdserve.errors import ProtocolError
+from afdserve.placement import PLACE_BITS
 
-PROTOCOL_VERSION = 2
+PROTOCOL_VERSION = 3
+SERVER_ID = "AFD_SERVER_ID"
+"""A front end sets this for its engines, to tell its own attention ranks from other servers'."""
 MAX_LANES_PER_PEER = 2
 MAX_LAYERS = 512
+BATCH_TOKEN_BOUNDS = tuple(1 << power for power in range(MAX_LANE_TOKENS.bit_length()))
+"""The buckets of a Report's batch sizes."""
 
 Index = Annotated[int, msgspec.Meta(ge=0)]
 Name = Annotated[str, msgspec.Meta(max_length=256)]
@@ -76,12 +81,19 @@ class Welcome(Message):
     shard: Shard
     shards: Annotated[int, msgspec.Meta(ge=1, le=MAX_FFN_RANKS)]
     mode: Name
-    device_type: Name
+    backend: Name
     device_id: Name
     """The UUID of its GPU, or empty if it is on none."""
     local_address: Name
-    seat: Index = 0
+    experts: Annotated[tuple[Index, ...], msgspec.Meta(max_length=1 << PLACE_BITS)] = ()
+    """Once it is ready: those that it holds, in the order of their places."""
+    ordinal: Index = 0
     """Differs between the attention ranks that this FFN rank serves, whatever their servers."""
+
+    @property
+    def follows_skips(self) -> bool:
+        """Whether it holds batches for lanes, and so must hear when one skips its shard."""
+        return self.mode == "sync"
 
 
 class Refusal(Message):
@@ -93,6 +105,7 @@ class Report(Message):
 
 
 class Attach(Message):
+    transport: ClassVar[str]
     lanes: Annotated[int, msgspec.Meta(ge=1, le=MAX_LANES_PER_PEER)]
     tokens: Annotated[int, msgspec.Meta(ge=1, le=MAX_LANE_TOKENS)]
 
@@ -100,21 +113,24 @@ class Attach(Message):
 class AttachLocal(Attach):
     """Comes with three descriptors a lane: control block, payload and doorbell."""
 
+    transport = "local"
     slot: Shard
     slots: Annotated[int, msgspec.Meta(ge=1, le=MAX_FFN_RANKS)]
     payload_on_device: bool
     payload_bytes: Index
     rings: bool
-    """Whether each post rings the doorbell. A graph cannot, so its lane must be polled."""
+    """Whether each dispatch rings the doorbell. A graph cannot, so its lane must be polled."""
 
 
 class AttachNetwork(Attach, omit_defaults=True):
+    transport = "network"
     fp8: bool = False
     """Whether rows travel as fp8.py packs them. Attached must repeat it."""
 
 
 class AttachCollective(Attach):
-    device_type: Name
+    transport = "collective"
+    backend: Name
     timeout_s: Annotated[float, msgspec.Meta(gt=0, le=1e6)]
 
 
@@ -147,12 +163,14 @@ class Heartbeat(Message):
     counters: StepCounters
 
 
-class Post(Message):
+class Dispatch(Message):
+    """With no tokens it says that the lane skips this shard, and gets no Answered."""
+
     lane: LaneIndex
     layer: Index
     tokens: Index
     routing: bytes = b""
-    """`network`: the rows' expert ids (int32), then their weights (float32)."""
+    """`network`: the rows' picks (int32), then their weights (float32)."""
 
 
 class Answered(Message):
@@ -173,7 +191,7 @@ _decode = msgspec.msgpack.Decoder(
     | Declined
     | Join
     | Heartbeat
-    | Post
+    | Dispatch
     | Answered
 ).decode
 

@@ -34,10 +34,10 @@ class Doorbell:
         return True
 
 
-class Pacer:
+class PollPolicy:
     """How long a loop that watches lanes may sleep.
 
-    A graph posts without ringing, so its lanes are polled flat out while a step may be running.
+    A graph cannot ring, so its lanes are polled flat out while a step may be running.
     The attention rank rings as each step begins, which is what lets an idle loop sleep.
     """
 

@@ -1,17 +1,19 @@
-"""The memory layout of a lane, which its attention rank owns and FFN ranks map.
+"""The memory of a lane, which its attention rank owns and FFN ranks map.
 
 The control block is host memory, so that anyone can watch it without a device call:
 
-    request          int64   sequence number, layer and token count, published in one store
-    fault            int32   set by a combine step that woke without a valid answer
-    route[shard]     int32   the slot that is asked to answer for this shard
-    holds[slot]      int32   the shard of the FFN rank in this slot
-    stamp[slot]      int64   the request that this slot's answer belongs to
-    wake[shard]      int32   layer + 1, written after the stamp; the word that a stream waits on
-    ids, weights     [tokens, top_k] int32 and float32
+    fault               int32   set by a combine that woke without a valid answer
+    request[shard]      int64   sequence number, split flag, layer and token count, in one store.
+                                The count is 0 for a shard that owns no pick, which need not answer
+    route[split][shard] int32   the slot that is asked to answer, in a whole and in a split step
+    holds[slot]         int32   the shard of the FFN rank in this slot
+    follows[slot]       int32   whether that rank wants to be rung for requests that skip it
+    stamp[slot]         int64   the request that this slot's answer belongs to
+    wake[shard]         int32   layer + 1, written after the stamp; the word that a stream waits on
+    picks, weights      [tokens, top_k] int32 entries of the owner table, and float32
 
 The payload is host or device memory: `hidden` [tokens, hidden_size], and an answer of that shape
-for each slot. An answer's row is defined only if the token has an expert in the slot's shard.
+for each slot. An answer's row is defined only if the slot's shard owns one of the token's picks.
 """
 
 from typing import NamedTuple
@@ -19,29 +21,39 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from afdserve.backends.base import Backend
 from afdserve.backends.memory import HostRegion, Region
 from afdserve.config import MAX_FFN_RANKS
 from afdserve.errors import ProtocolError
 from afdserve.exchange.control.messages import MAX_LAYERS, Identity
+from afdserve.placement import owner_of
 
 TOKEN_BITS = 14
 LAYER_BITS = (MAX_LAYERS - 1).bit_length()
-SEQUENCE_SHIFT = TOKEN_BITS + LAYER_BITS
+SPLIT_SHIFT = TOKEN_BITS + LAYER_BITS
+SEQUENCE_SHIFT = SPLIT_SHIFT + 1
+SEQUENCE_MASK = (1 << (63 - SEQUENCE_SHIFT)) - 1
+"""A number comes round again after 20 months at ten thousand requests a second."""
 NO_SLOT = -1
 
-REQUEST_AT = 0
-FAULT_AT = 64
-ROUTE_AT = 128
-HOLDS_AT = ROUTE_AT + 4 * MAX_FFN_RANKS
-WAKE_AT = HOLDS_AT + 4 * MAX_FFN_RANKS
-STAMP_AT = WAKE_AT + 4 * MAX_FFN_RANKS
-ROUTING_AT = 4096
+FAULT_AT = 0
+REQUEST_AT = 128
+STAMP_AT = REQUEST_AT + 8 * MAX_FFN_RANKS
+ROUTE_AT = STAMP_AT + 8 * MAX_FFN_RANKS
+HOLDS_AT = ROUTE_AT + 2 * 4 * MAX_FFN_RANKS
+FOLLOWS_AT = HOLDS_AT + 4 * MAX_FFN_RANKS
+WAKE_AT = FOLLOWS_AT + 4 * MAX_FFN_RANKS
+ROUTING_AT = 8192
 
 
-def next_request(previous: int, layer: int, tokens: int) -> int:
-    """Forty bits of sequence number last three years at ten thousand requests a second."""
-    sequence = (previous >> SEQUENCE_SHIFT) + 1
-    return (sequence << SEQUENCE_SHIFT | layer << TOKEN_BITS | tokens) & ((1 << 63) - 1)
+def request_tag(layer: int, *, split: bool) -> int:
+    """The bits of a request between its sequence number and its token count."""
+    return split << SPLIT_SHIFT | layer << TOKEN_BITS
+
+
+def next_request(previous: int, layer: int, tokens: int, *, split: bool = False) -> int:
+    sequence = ((previous >> SEQUENCE_SHIFT) + 1) & SEQUENCE_MASK
+    return sequence << SEQUENCE_SHIFT | request_tag(layer, split=split) | tokens
 
 
 def layer_of(request: int) -> int:
@@ -65,25 +77,25 @@ def row_bytes(identity: Identity) -> int:
 
 
 def routing_bytes(identity: Identity) -> int:
-    """Of one token: an int32 id and a float32 weight for each of its experts."""
+    """Of one token: an int32 entry and a float32 weight for each of its picks."""
     return 8 * identity.top_k
 
 
-def rows_needing(experts: range, ids: np.ndarray) -> np.ndarray:
-    """For each row of `ids`, whether it names one of `experts`."""
-    return np.asarray(((ids >= experts.start) & (ids < experts.stop)).any(1))
+def rows_needing(shard: int, picks: np.ndarray) -> np.ndarray:
+    """For each row of `picks`, whether `shard` owns one of them."""
+    return np.asarray((owner_of(picks) == shard).any(1))
 
 
 class Rows(NamedTuple):
     """A request's tensors on one device: [tokens, hidden_size] and [tokens, top_k]."""
 
     hidden: torch.Tensor
-    ids: torch.Tensor
+    picks: torch.Tensor
     weights: torch.Tensor
     answer: torch.Tensor
 
 
-class Mailbox:
+class LaneMemory:
     def __init__(
         self, identity: Identity, tokens: int, slots: int, control: HostRegion, payload: Region
     ) -> None:
@@ -92,12 +104,14 @@ class Mailbox:
         self.identity, self.tokens, self.slots = identity, tokens, slots
         self.control, self.payload = control, payload
         view = control.view
-        self.request = view[REQUEST_AT : REQUEST_AT + 8].cast("q")
         self.fault = view[FAULT_AT : FAULT_AT + 4].cast("i")
-        self.route = view[ROUTE_AT:HOLDS_AT].cast("i")
-        self.holds = view[HOLDS_AT:WAKE_AT].cast("i")
-        self.wake = view[WAKE_AT:STAMP_AT].cast("i")
-        self.stamp = view[STAMP_AT : STAMP_AT + 8 * MAX_FFN_RANKS].cast("q")
+        self.request = view[REQUEST_AT:STAMP_AT].cast("q")
+        self.stamp = view[STAMP_AT:ROUTE_AT].cast("q")
+        routes = view[ROUTE_AT:HOLDS_AT].cast("i")
+        self.route = routes[:MAX_FFN_RANKS], routes[MAX_FFN_RANKS:]
+        self.holds = view[HOLDS_AT:FOLLOWS_AT].cast("i")
+        self.follows = view[FOLLOWS_AT:WAKE_AT].cast("i")
+        self.wake = view[WAKE_AT : WAKE_AT + 4 * MAX_FFN_RANKS].cast("i")
 
     @staticmethod
     def control_bytes(identity: Identity, tokens: int) -> int:
@@ -108,42 +122,38 @@ class Mailbox:
         return (1 + slots) * tokens * row_bytes(identity)
 
     @classmethod
-    def allocate(
-        cls, identity: Identity, tokens: int, slots: int, payload_device: torch.device
-    ) -> "Mailbox":
-        size = cls.payload_bytes(identity, tokens, slots)
-        payload: Region
-        if payload_device.type == "cuda":
-            from afdserve.backends.cuda.driver import DeviceRegion
+    def allocate(cls, identity: Identity, tokens: int, slots: int, home: Backend) -> "LaneMemory":
+        """The payload lies in the memory of `home`."""
+        control = HostRegion(cls.control_bytes(identity, tokens))
+        payload = home.allocate(cls.payload_bytes(identity, tokens, slots))
+        memory = cls(identity, tokens, slots, control, payload)
+        for words in (*memory.route, memory.holds):
+            np.asarray(words).fill(NO_SLOT)
+        return memory
 
-            payload = DeviceRegion(size, payload_device)
-        else:
-            payload = HostRegion(size)
-        box = cls(identity, tokens, slots, HostRegion(cls.control_bytes(identity, tokens)), payload)
-        for index in range(MAX_FFN_RANKS):
-            box.route[index] = box.holds[index] = NO_SLOT
-        return box
-
-    def routing(self, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
-        """`ids` and `weights` as `device` addresses them."""
-        both = self.control.on(device)[ROUTING_AT:].view(torch.int32).view(2, self.tokens, -1)
+    def routing(self, backend: Backend) -> tuple[torch.Tensor, torch.Tensor]:
+        """`picks` and `weights` as `backend` addresses them."""
+        both = backend.view(self.control)[ROUTING_AT:].view(torch.int32).view(2, self.tokens, -1)
         return both[0], both[1].view(torch.float32)
 
-    def matrices(self, device: torch.device) -> torch.Tensor:
+    def matrices(self, backend: Backend) -> torch.Tensor:
         """[1 + slots, tokens, hidden_size]: `hidden`, then each slot's answer."""
-        region = self.payload
-        data = region.on(device) if isinstance(region, HostRegion) else region.data
-        used = data[: self.payload_bytes(self.identity, self.tokens, self.slots)]
+        size = self.payload_bytes(self.identity, self.tokens, self.slots)
+        used = backend.view(self.payload)[:size]
         return used.view(dtype_of(self.identity)).view(1 + self.slots, self.tokens, -1)
 
-    def rows(self, slot: int, device: torch.device) -> Rows:
-        matrices = self.matrices(device)
-        return Rows(matrices[0], *self.routing(device), matrices[1 + slot])
+    def rows(self, slot: int, backend: Backend) -> Rows:
+        matrices = self.matrices(backend)
+        return Rows(matrices[0], *self.routing(backend), matrices[1 + slot])
+
+    def asked_slot(self, shard: int, request: int) -> int:
+        return self.route[request >> SPLIT_SHIFT & 1][shard]
 
     def unanswered(self, shard: int, slot: int) -> int | None:
-        """The request that `slot` is asked to answer and has not."""
-        request = self.request[0]
-        return request if self.stamp[slot] != request and self.route[shard] == slot else None
+        """The request that is routed to `slot`, and that it has neither answered nor skipped."""
+        request = self.request[shard]
+        is_new = self.stamp[slot] != request and self.asked_slot(shard, request) == slot
+        return request if is_new and request else None
 
     def answering_slot(self, shard: int, request: int) -> int | None:
         """A slot that holds `shard`'s whole answer to `request`."""
@@ -152,10 +162,16 @@ class Mailbox:
                 return slot
         return None
 
+    def awaits(self, shard: int, request: int) -> bool:
+        """Whether `request` needs an answer from `shard`, and has none."""
+        return bool(tokens_of(request)) and self.answering_slot(shard, request) is None
+
     def mark_answered(self, shard: int, slot: int, request: int) -> None:
+        """A skipped shard's wake word is dispatch's to write: the lane does not wait to move on."""
         self.stamp[slot] = request
-        self.mark_awake(shard, request)
+        if tokens_of(request):
+            self.mark_awake(shard, request)
 
     def mark_awake(self, shard: int, request: int) -> None:
-        if self.request[0] == request:
+        if self.request[shard] == request:
             self.wake[shard] = wake_value(layer_of(request))

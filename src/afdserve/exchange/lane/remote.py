@@ -1,24 +1,23 @@
 """What an FFN rank sees of an attention rank's lane, whatever the transport."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections import deque
+from dataclasses import dataclass
 from typing import NamedTuple
 
-import torch
-
+from afdserve.backends.base import Backend
 from afdserve.config import ConnectorSettings
 from afdserve.errors import ProtocolError
-from afdserve.exchange.control.messages import Attached, Identity, Post
+from afdserve.exchange.control.messages import Dispatch, Identity
 from afdserve.exchange.lane.doorbell import Doorbell
 from afdserve.exchange.lane.layout import Rows
 
 
-class Station(NamedTuple):
-    """The FFN rank, as a transport needs to know it."""
+class RankContext(NamedTuple):
+    """The FFN rank, as its lanes and transports need to know it."""
 
     identity: Identity
-    device: torch.device
+    backend: Backend
     shard: int
     doorbell: Doorbell
     settings: ConnectorSettings
@@ -27,18 +26,20 @@ class Station(NamedTuple):
 class Signal(NamedTuple):
     """Device addresses with which a GPU can announce an answer by itself."""
 
+    request_at: int
     stamp_at: int
     wake_at: int
 
 
 @dataclass(eq=False, slots=True)
 class Request:
-    """The first `tokens` of `rows` stay valid until the inbox is told `answered`.
+    """The first `tokens` of `rows` stay valid until the lane is told `answered`.
 
-    An inbox may then give the same object again, with the same `rows` and `signal`.
+    A lane may then give the same object again, with the same `rows` and `signal`. With no tokens,
+    the request only says that the lane has reached `layer` and skips this shard.
     """
 
-    inbox: "Inbox"
+    lane: "RemoteLane"
     layer: int
     tokens: int
     rows: Rows
@@ -50,15 +51,15 @@ class Request:
     seen_at: float = 0.0
 
 
-class Inbox(ABC):
+class RemoteLane(ABC):
     """Only the FFN rank's loop calls `take` and `answered`, in turn. They wait for no peer, except
-    that a collective inbox lets its last answer leave before it receives again."""
+    that a collective lane lets its last answer leave before it receives again."""
 
     polled = False
     """Whether a request can arrive without the doorbell ringing."""
 
-    def __init__(self, station: Station, lane: int, capacity: int) -> None:
-        self.station, self.lane, self.capacity = station, lane, capacity
+    def __init__(self, context: RankContext, number: int, capacity: int) -> None:
+        self.context, self.number, self.capacity = context, number, capacity
         self.answer_seconds = 0.0
 
     @abstractmethod
@@ -67,27 +68,35 @@ class Inbox(ABC):
 
     @abstractmethod
     def answered(self, request: Request) -> None:
-        """Tell the attention rank that `request.rows.answer` is complete."""
+        """Tell the attention rank that `request.rows.answer` is complete, if it has tokens."""
 
-    def posted(self, post: Post) -> None:
+    def follow(self, wanted: bool) -> None:  # noqa: B027
+        """Whether other lanes may be held for this one, so that its skips should wake the loop."""
+
+    def announce(self, header: Dispatch) -> None:
         """Called on the connection's thread with a header that came over the socket."""
-        raise ProtocolError("this transport takes no Post")
+        raise ProtocolError("this transport takes no Dispatch")
 
     def check(self, layer: int, tokens: int) -> None:
-        layers = len(self.station.identity.layers)
+        layers = len(self.context.identity.layers)
         if layer >= layers:
             raise ProtocolError(f"layer {layer} is beyond the model's {layers} expert layers")
         if tokens > self.capacity:
             raise ProtocolError(f"{tokens} tokens are more than the lane's {self.capacity}")
 
 
-@dataclass
-class Attachment:
-    """The outcome of an Attach. `close` runs on the loop, once no request is in flight."""
+class AnnouncedLane(RemoteLane):
+    """A lane whose requests are announced on the control connection."""
 
-    reply: Attached
-    inboxes: list[Inbox]
-    close: Callable[[], None]
-    descriptors: list[int] = field(default_factory=list)
-    connect: Callable[[], None] = lambda: None
-    """Runs on the loop when the peer sends Join, and may wait a bounded time for it."""
+    def __init__(self, context: RankContext, number: int, capacity: int) -> None:
+        super().__init__(context, number, capacity)
+        self._header: deque[Dispatch] = deque(maxlen=1)
+        """Only a skip can be followed by another before it is taken, and is then out of date."""
+
+    def announce(self, header: Dispatch) -> None:
+        self.check(header.layer, header.tokens)
+        self._header.append(header)
+        self.context.doorbell.ring()
+
+    def _take_header(self) -> Dispatch | None:
+        return self._header.popleft() if self._header else None

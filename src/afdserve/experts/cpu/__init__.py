@@ -2,22 +2,29 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Self
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 
+from afdserve.experts.bank import ExpertBank
 from afdserve.experts.cpu.layer import CompiledLayer
 from afdserve.experts.cpu.matmul import grouped_matmul, narrowed
+from afdserve.experts.formats import UNQUANTISED
 from afdserve.experts.reference import ACTIVATIONS, ExpertWeights
 
 
-class CpuExperts:
+class CpuExperts(ExpertBank):
     """Computes `reference_experts`, reading each chosen expert's weights once."""
 
     def __init__(self, layer: ExpertWeights) -> None:
         self._layer = dataclasses.replace(layer, up=narrowed(layer.up), down=narrowed(layer.down))
         self._compiled = CompiledLayer.of(self._layer)
+
+    @classmethod
+    def of(cls, layer: ExpertWeights, total: int) -> Self | None:
+        return cls(layer) if layer.format == UNQUANTISED else None
 
     def __call__(
         self, hidden: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor
@@ -30,11 +37,6 @@ class CpuExperts:
     def in_place(
         self, rows: Sequence[torch.Tensor], tokens: int, first: int, load: torch.Tensor
     ) -> bool:
-        """Answer the first `tokens` of a lane's `rows` where they lie, or return False.
-
-        `rows` are the hidden states, ids, weights and answer. The id `first` names this layer's
-        first expert, and `load` (int64, one for each expert) gains each expert's tokens.
-        """
         compiled = self._compiled
         if not compiled or not compiled.takes(rows, tokens):
             return False
@@ -75,3 +77,6 @@ class CpuExperts:
             mode="sum",
             per_sample_weights=None if layer.weight_on_input else weight,
         ).to(hidden.dtype)
+
+
+BANKS = (CpuExperts,)

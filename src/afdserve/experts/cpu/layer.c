@@ -12,7 +12,7 @@
 
 typedef enum { SILU, GELU, GELU_TANH, SWIGLU_OAI } Activation;
 
-/* The same as `_Layer` in cpu_layer.py. Biases are float32, or null. */
+/* The same as `_Layer` in layer.py. Biases are float32, or null. */
 typedef struct {
     const char *up, *down;
     const float *up_bias, *down_bias;

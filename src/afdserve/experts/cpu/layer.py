@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
-from afdserve.experts.cpu import matmul as cpu_matmul
+from afdserve.experts.cpu import matmul
 from afdserve.experts.cpu.matmul import FEW_ROWS, Format, Kernel
 from afdserve.experts.reference import ExpertWeights
 
@@ -44,9 +44,9 @@ class CompiledLayer:
     @classmethod
     def of(cls, layer: ExpertWeights) -> "CompiledLayer | None":
         """None if there is no kernel, or it does not take such a layer."""
-        suits = all(map(cpu_matmul.suits_kernel, (layer.up, layer.down)))
+        suits = all(map(matmul.suits_kernel, (layer.up, layer.down)))
         alike = layer.up.dtype == layer.down.dtype and layer.activation in ACTIVATIONS
-        return cls(layer, kernel) if suits and alike and (kernel := cpu_matmul.kernel()) else None
+        return cls(layer, kernel) if suits and alike and (kernel := matmul.kernel()) else None
 
     def __init__(self, layer: ExpertWeights, kernel: Kernel) -> None:
         biases = [
@@ -60,7 +60,7 @@ class CompiledLayer:
         )  # fmt: skip
         self._function = kernel.expert_layer
         self._floats_a_pick = 2 * max(self._hidden, 2 * width) + 3
-        self._exact = cpu_matmul.float_format(layer.up)
+        self._exact = matmul.float_format(layer.up)
         self.formats = {self._exact}
         if self._exact == Format.WIDENED and self._hidden % 32 == width % 32 == 0:
             self.formats |= kernel.formats & {Format.PAIRS, Format.PANELS}
@@ -75,7 +75,7 @@ class CompiledLayer:
                 return Format.PANELS
             if Format.PAIRS in self.formats and rows <= FEW_ROWS:
                 return Format.PAIRS
-        return self._exact if rows <= cpu_matmul.few_rows(dtype) else None
+        return self._exact if rows <= matmul.few_rows(dtype) else None
 
     def __call__(
         self, hidden: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, format: Format
@@ -109,7 +109,7 @@ class CompiledLayer:
         first: int = 0,
         load: torch.Tensor | None = None,
     ) -> None:
-        """On `rows` that it `takes`. `CpuExperts.in_place` describes the rest."""
+        """On `rows` that it `takes`. `ExpertBank.in_place` describes the rest."""
         hidden, ids, weights, out = rows
         top_k = ids.shape[1]
         self._function(

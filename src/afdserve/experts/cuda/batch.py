@@ -10,12 +10,14 @@ import torch
 import triton
 import triton.language as tl
 
-from afdserve.backends.cuda.early_launch import after_previous, early_launch
+from afdserve.backends import backend_of
+from afdserve.backends.cuda.early_launch import after_previous
 from afdserve.experts import MAX_BATCH_REQUESTS
 
 # The table has a row for each request. FAR says that its rows are in another device's memory or
-# the host's. Later columns are the caller's.
-START, STOP, HIDDEN, IDS, WEIGHTS, ANSWER, FAR = (tl.constexpr(column) for column in range(7))
+# the host's, and FIRST is the pick that names this shard's first expert. Later columns are the
+# caller's.
+START, STOP, HIDDEN, PICKS, WEIGHTS, ANSWER, FAR, FIRST = map(tl.constexpr, range(8))
 COLUMNS = tl.constexpr(16)
 ROWS = tl.constexpr(MAX_BATCH_REQUESTS)
 
@@ -33,7 +35,7 @@ ANSWER_COLUMNS = tl.constexpr(1024)
 
 @triton.jit(do_not_specialize=["tokens"])
 def _route(  # type: ignore[no-untyped-def]
-    table, records, ids, weights, counts, picks, tokens, first,
+    table, records, ids, weights, counts, picks, tokens,
     COUNT: tl.constexpr, K: tl.constexpr, ROW_BYTES: tl.constexpr, CAPACITY: tl.constexpr,
     BLOCK_K: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
@@ -46,12 +48,12 @@ def _route(  # type: ignore[no-untyped-def]
     entry, owned = table + found % (ROWS * COLUMNS), found < ROWS * COLUMNS
     real = owned & (k < K)
     row = token - tl.load(entry + START)
-    lane_ids = tl.load(entry + IDS).to(tl.pointer_type(tl.int32))
+    lane_picks = tl.load(entry + PICKS).to(tl.pointer_type(tl.int32))
     lane_weights = tl.load(entry + WEIGHTS).to(tl.pointer_type(tl.float32))
     row_at = tl.load(entry + HIDDEN) + row * ROW_BYTES
     answer_at = tl.load(entry + ANSWER) + row * ROW_BYTES
-    far = tl.load(entry + FAR)
-    expert = tl.load(lane_ids + row * K + k, real, other=-1) - first
+    far, first = tl.load(entry + FAR), tl.load(entry + FIRST).to(tl.int32)
+    expert = tl.load(lane_picks + row * K + k, real, other=-1) - first
     weight = tl.load(lane_weights + row * K + k, real, other=0.0)
 
     held, pick = (expert >= 0) & (expert < COUNT), token * K + k
@@ -111,12 +113,12 @@ def _answer(  # type: ignore[no-untyped-def]
 class Batch:
     """The buffers that all layers share. A layer calls `route` first and `answer` last.
 
-    A pick is one token's choice of one expert, numbered `token * top_k + k`.
+    `experts` is how many the shard holds. Picks are numbered `token * top_k + k`.
     """
 
     def __init__(
         self,
-        experts: range,
+        experts: int,
         hidden_size: int,
         top_k: int,
         dtype: torch.dtype,
@@ -125,7 +127,7 @@ class Batch:
     ) -> None:
         self.experts, self.hidden_size, self.top_k = experts, hidden_size, top_k
         self.dtype, self.capacity, self.device = dtype, capacity, device
-        self.early = early_launch(device)
+        self.early = backend_of(device).early_launch
         self._scratch: dict[object, torch.Tensor] = {}
         with device:
             self.table = torch.zeros(MAX_BATCH_REQUESTS, COLUMNS.value, dtype=torch.int64)
@@ -133,9 +135,9 @@ class Batch:
             self.hidden = torch.zeros(capacity, hidden_size, dtype=dtype)
             self.ids = torch.zeros(capacity, top_k, dtype=torch.int32)
             self.weights = torch.zeros(capacity, top_k, dtype=torch.float32)
-            self.counts = torch.zeros(len(experts), COUNT_STRIDE.value, dtype=torch.int32)
-            self.picks = torch.zeros(len(experts), capacity, dtype=torch.int32)
-            self.load = torch.zeros(len(experts), dtype=torch.int64)
+            self.counts = torch.zeros(experts, COUNT_STRIDE.value, dtype=torch.int32)
+            self.picks = torch.zeros(experts, capacity, dtype=torch.int32)
+            self.load = torch.zeros(experts, dtype=torch.int64)
             """The picks of each expert, over all batches."""
 
     def scratch(self, name: str, dtype: torch.dtype, *shape: int) -> torch.Tensor:
@@ -145,7 +147,7 @@ class Batch:
         return self._scratch[key]
 
     def table_for(self, requests: Sequence[Sequence[torch.Tensor]]) -> torch.Tensor:
-        """A table for requests on this device, each as (hidden, ids, weights, answer)."""
+        """A table for requests on this device, each as (hidden, places, weights, answer)."""
         table, start = torch.zeros_like(self.table, device="cpu"), 0
         for row, parts in zip(table, requests, strict=False):
             stop = start + len(parts[0])
@@ -157,7 +159,7 @@ class Batch:
         """Fill `records`, `ids` and `weights` (see `ExpertLayer`), and each expert's `picks`."""
         _route[(triton.cdiv(tokens, ROUTING_TOKENS.value),)](
             self.table, self.records, self.ids, self.weights, self.counts, self.picks, tokens,
-            self.experts.start, len(self.experts), self.top_k, self.hidden[0].nbytes,
+            self.experts, self.top_k, self.hidden[0].nbytes,
             self.capacity, triton.next_power_of_2(self.top_k), **self.early,
         )  # fmt: skip
 
@@ -171,7 +173,7 @@ class Batch:
 
     def answer(self, parts: torch.Tensor) -> None:
         """Write to the lanes. `parts` is each token's sum, or each pick's unweighted output."""
-        by_pick, count = parts.dim() == 3, len(self.experts)
+        by_pick, count = parts.dim() == 3, self.experts
         _answer[(len(parts), triton.cdiv(self.hidden_size, ANSWER_COLUMNS.value))](
             self.records, parts, self.ids if by_pick else None, self.weights, self.counts,
             self.load, count, self.hidden_size, self.top_k if by_pick else 1,

@@ -7,6 +7,8 @@ the other projects back. The weights are the left operand, because the tensor co
 
 import functools
 import math
+from collections.abc import Callable
+from typing import Self
 
 import torch
 import triton
@@ -14,15 +16,25 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from afdserve.backends.cuda.early_launch import after_previous, is_hopper
+from afdserve.backends import backend_of
+from afdserve.backends.cuda import HOPPER
+from afdserve.backends.cuda.early_launch import after_previous
+from afdserve.config import MAX_LANE_TOKENS
 from afdserve.experts import FP8_BLOCK
+from afdserve.experts.bank import ExpertBank
 from afdserve.experts.cuda.batch import COUNT_STRIDE, FIELDS, ROW_AT, WRITTEN, Batch
 from afdserve.experts.cuda.tiles import Tile, choose_tiles
-from afdserve.experts.reference import ExpertWeights, Scales
+from afdserve.experts.formats import BlockFp8, ExpertFormat, Unquantised
+from afdserve.experts.reference import ExpertWeights
 
 FP8 = torch.float8_e4m3fn
 FP8_MAX = tl.constexpr(448.0)
 GROUP = tl.constexpr(FP8_BLOCK)
+FORMATS: dict[type[ExpertFormat], tuple[tuple[torch.dtype, ...], int]] = {
+    Unquantised: ((torch.bfloat16, torch.float16), 64),
+    BlockFp8: ((FP8,), FP8_BLOCK),
+}
+"""For each, the weights' dtypes, and what their widths must be multiples of."""
 
 
 @triton.jit
@@ -162,40 +174,66 @@ def _multiply(  # type: ignore[no-untyped-def]
 
 
 @functools.cache
-def _multiprocessors(device: torch.device) -> int:
-    on_gpu = device.type == "cuda"  # Triton's interpreter runs these kernels in tests.
-    return int(torch.cuda.get_device_properties(device).multi_processor_count) if on_gpu else 1
+def _shared_batch(
+    experts: int, hidden_size: int, top_k: int, dtype: torch.dtype, device: torch.device
+) -> Batch:
+    """For calls that come through no executor."""
+    return Batch(experts, hidden_size, top_k, dtype, MAX_LANE_TOKENS, device)
 
 
-class FusedExperts:
+class FusedExperts(ExpertBank):
     """Computes `reference_experts` for one shard of a layer of `total` experts."""
 
-    def __init__(self, layer: ExpertWeights, total: int, scales: Scales | None = None) -> None:
+    def __init__(self, layer: ExpertWeights, total: int) -> None:
         """Takes `layer.up` over, and reorders its rows in place.
 
         Gate and up then alternate in eights, which puts each pair of results in one thread.
         """
-        self._layer, self._total, self._scales = layer, total, scales or (None, None)
+        self._layer, self._total = layer, total
+        self._scales = layer.format.scales if isinstance(layer.format, BlockFp8) else (None, None)
         for matrix in layer.up.view(torch.uint8):
             matrix.copy_(matrix.view(2, -1, 8 * matrix.shape[1]).transpose(0, 1).reshape_as(matrix))
 
-    @staticmethod
-    def fits(layer: ExpertWeights) -> bool:
-        """Whether these kernels can compute `layer`, on a GPU that they were tuned for."""
+    @classmethod
+    def of(cls, layer: ExpertWeights, total: int) -> Self | None:
+        """Only on a GPU that the kernels were tuned for."""
         plain = layer.up_bias is None and layer.down_bias is None and not layer.weight_on_input
-        unit = GROUP.value if layer.up.dtype == FP8 else 64
-        return (
+        dtypes, unit = FORMATS.get(type(layer.format), ((), 1))
+        fits = (
             plain
-            and is_hopper(layer.up.device)
+            and backend_of(layer.up.device).capability == HOPPER
             and layer.activation == "silu"
-            and layer.up.dtype in (torch.bfloat16, torch.float16, FP8)
+            and layer.up.dtype in dtypes
             and layer.up.is_contiguous()
             and layer.down.is_contiguous()
             and all(size % unit == 0 for size in layer.down.shape[1:])
         )
+        return cls(layer, total) if fits else None
+
+    def __call__(
+        self, hidden: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor
+    ) -> torch.Tensor:
+        pieces = zip(*(part.split(MAX_LANE_TOKENS) for part in (hidden, ids, weights)), strict=True)
+        return torch.cat([self.bind(*piece)() for piece in pieces])
+
+    def bind(
+        self, hidden: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor
+    ) -> Callable[[], torch.Tensor]:
+        rows = [part.contiguous() for part in (hidden, ids.int(), weights.float())]
+        rows.append(torch.full_like(rows[0], torch.nan))
+        batch = _shared_batch(
+            len(self._layer.up), hidden.shape[1], ids.shape[1], hidden.dtype, hidden.device
+        )
+        table = batch.table_for([rows])
+
+        def call() -> torch.Tensor:
+            batch.table = table
+            self.serve(batch, len(hidden))
+            return rows[-1]
+
+        return call
 
     def serve(self, batch: Batch, tokens: int) -> None:
-        """Answer the requests in `batch.table`, which hold at most `tokens` tokens."""
         layer, top_k = self._layer, batch.top_k
         count, size, width = layer.down.shape
         fp8 = layer.up.dtype == FP8
@@ -243,7 +281,7 @@ class FusedExperts:
         picks, up = tokens * batch.top_k, matrices is self._layer.up
         items = min(picks, count + picks // tile.picks) * (height // lines)
         described = TensorDescriptor.from_tensor(matrices.view(-1, depth), [lines, step])
-        _multiply[(min(items, tile.waves * _multiprocessors(batch.device) or items),)](
+        _multiply[(min(items, tile.waves * backend_of(batch.device).multiprocessors or items),)](
             described, scales, *x, out, batch.counts, batch.picks, batch.records,
             count, height, depth, batch.top_k, batch.capacity, triton.next_power_of_2(count), up,
             tile.picks, tile.few, lines, step, tile.stages, "evict_last" if tile.keep else "",

@@ -1,11 +1,13 @@
 """A layer of routed experts on an Ascend NPU, from torch_npu's own operators."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 import torch_npu
 
 from afdserve.errors import ConfigError
+from afdserve.experts.bank import ExpertBank
+from afdserve.experts.formats import UNQUANTISED
 from afdserve.experts.reference import ACTIVATIONS, ExpertWeights
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -47,13 +49,17 @@ class _Projection(NamedTuple):
         return out
 
 
-class NpuExperts:
-    """Computes `reference_experts` as an `ExpertLayer`, without waiting for the device."""
+class NpuExperts(ExpertBank):
+    """Computes `reference_experts` without waiting for the device."""
 
     def __init__(self, layer: ExpertWeights) -> None:
         self._up = _Projection.of(layer.up, layer.up_bias)
         self._down = _Projection.of(layer.down, layer.down_bias)
         self._activation, self._weight_on_input = layer.activation, layer.weight_on_input
+
+    @classmethod
+    def of(cls, layer: ExpertWeights, total: int) -> Self | None:
+        return cls(layer) if layer.format == UNQUANTISED else None
 
     def __call__(
         self, hidden: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor
@@ -87,3 +93,6 @@ class NpuExperts:
         x[-1].masked_fill_(elsewhere.any(), 0)
         out: torch.Tensor = torch_npu.npu_moe_token_unpermute(x, row_of_pick, probs=shares)
         return out
+
+
+BANKS = (NpuExperts,)

@@ -1,7 +1,7 @@
 """Dual-batch overlap: the model runs twice, on two halves that take turns at the seam.
 
-Only one half runs at a time, and both use one stream. So when a half has posted a layer, the
-other half's attention is queued before the first one's wait, and fills it.
+Only one half runs at a time, and both use one stream. So when a half has dispatched a layer, the
+other half's attention is queued before the first one's combine, and fills its wait.
 """
 
 import contextlib
@@ -16,6 +16,8 @@ from torch.utils._pytree import tree_map
 from vllm.config import CUDAGraphMode
 from vllm.forward_context import get_forward_context, override_forward_context
 
+from afdserve.backends import backend_of
+
 
 class Halves(NamedTuple):
     """One layer's attention metadata for a split step. The second half begins at token `cut`."""
@@ -24,15 +26,20 @@ class Halves(NamedTuple):
     metadata: tuple[Any, Any]
 
 
-class Turns:
+class MicroBatchSwitch:
     """Runs two functions, the second on a helper thread, passing control at each `switch`."""
 
     def __init__(self) -> None:
         self.current = 0
         self._running = [False, False]
-        self._batons = [threading.Semaphore(0), threading.Semaphore(0)]
+        self._may_run = [threading.Semaphore(0), threading.Semaphore(0)]
         # One lasting thread, so that its cuBLAS handle exists before any capture.
         self._helper = ThreadPoolExecutor(1, "afd-half")
+
+    @property
+    def splitting(self) -> bool:
+        """Whether a split step is under way."""
+        return any(self._running)
 
     def switch(self) -> None:
         """Let the other half run until it switches or ends. Does nothing in an unsplit step."""
@@ -40,15 +47,15 @@ class Turns:
         if self._running[1 - own]:
             with override_forward_context(None):
                 self._hand_over()
-                self._batons[own].acquire()
+                self._may_run[own].acquire()
 
     def _hand_over(self) -> None:
         self.current = 1 - self.current
-        self._batons[self.current].release()
+        self._may_run[self.current].release()
 
     def run(self, first: Callable[[], Any], second: Callable[[], Any]) -> tuple[Any, Any]:
         def helper() -> Any:
-            self._batons[1].acquire()
+            self._may_run[1].acquire()
             try:
                 return second()
             finally:
@@ -68,15 +75,13 @@ class Turns:
 def _like_this_thread(device: torch.device) -> Callable[[], contextlib.ExitStack]:
     """Carries torch's thread-local state to another thread."""
     inference, grad = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
-    stream = torch.cuda.current_stream() if device.type == "cuda" else None
+    bind_stream = backend_of(device).stream_binder()
 
     def enter() -> contextlib.ExitStack:
         stack = contextlib.ExitStack()
         stack.enter_context(torch.inference_mode(inference))
         stack.enter_context(torch.set_grad_enabled(grad))
-        if stream is not None:
-            torch.cuda.set_device(device)
-            torch.cuda.set_stream(stream)
+        bind_stream()
         return stack
 
     return enter
@@ -85,8 +90,8 @@ def _like_this_thread(device: torch.device) -> Callable[[], contextlib.ExitStack
 class SplittingModel:
     """Stands in for the model, and runs it in halves when a step's metadata comes in `Halves`."""
 
-    def __init__(self, model: torch.nn.Module, turns: Turns) -> None:
-        self.unsplit, self._turns = model, turns
+    def __init__(self, model: torch.nn.Module, switch: MicroBatchSwitch) -> None:
+        self.unsplit, self._switch = model, switch
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.unsplit, name)
@@ -117,5 +122,5 @@ class SplittingModel:
 
             return forward
 
-        outputs = self._turns.run(half(0, slice(sample.cut)), half(1, slice(sample.cut, None)))
+        outputs = self._switch.run(half(0, slice(sample.cut)), half(1, slice(sample.cut, None)))
         return tree_map(lambda first, second: torch.cat([first, second]), *outputs)

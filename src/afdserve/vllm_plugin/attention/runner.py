@@ -14,6 +14,7 @@ from vllm.config import CompilationMode
 from afdserve.vllm_plugin.attention.micro_batches import SplittingModel
 from afdserve.vllm_plugin.attention.split_metadata import SplitBuilder, choose_cut
 from afdserve.vllm_plugin.compat import hook
+from afdserve.vllm_plugin.devices import support_for
 from afdserve.vllm_plugin.seam import Seam
 
 Base: Any = object
@@ -43,16 +44,16 @@ class AttentionRunner(Base):
         runner.afd_seam, runner.afd_builders = seam, []
         if seam.exchange.config.enable_dbo:
             if isinstance(runner.model, CUDAGraphWrapper):
-                runner.model.runnable = SplittingModel(runner.model.runnable, seam.turns)
+                runner.model.runnable = SplittingModel(runner.model.runnable, seam.halves)
             else:
-                runner.model = SplittingModel(runner.model, seam.turns)
+                runner.model = SplittingModel(runner.model, seam.halves)
 
     def get_model(self) -> Any:
         model = super().get_model()
         return model.unsplit if isinstance(model, SplittingModel) else model
 
     def _dummy_run(self, *args: Any, **kwargs: Any) -> Any:
-        with self.afd_seam.rehearsal():
+        with self.afd_seam.dummy_run():
             return super()._dummy_run(*args, **kwargs)
 
     def _afd_eager_cut(self, query_lens: np.ndarray, uniform: bool) -> int | None:
@@ -83,7 +84,8 @@ class AttentionRunner(Base):
         exchange, step = self.afd_seam.exchange, self.afd_step
         counters, split = exchange.counters, step.cut is not None
         graph = step.graph or (
-            self.device.type == "cpu" and self.compilation_config.mode != CompilationMode.NONE
+            support_for(self.device.type).compiled_is_graph
+            and self.compilation_config.mode != CompilationMode.NONE
         )
         counters.steps += 1
         counters.graph_steps += graph

@@ -12,25 +12,23 @@ from typing import Any
 
 import torch
 from torch import nn
-from vllm.config import CompilationMode, CUDAGraphMode
 from vllm.utils.import_utils import resolve_obj_by_qualname
 from vllm.v1.outputs import AsyncModelRunnerOutput
 
 from afdserve.attention.exchange import Exchange
 from afdserve.errors import AfdError, ConfigError, ExchangeError, report
+from afdserve.exchange.transports import shares_lanes
 from afdserve.exchange.transports.network.nixl_agent import check_interface
-from afdserve.ffn.rank import device_id
 from afdserve.logs import log
-from afdserve.vllm_plugin.attention.micro_batches import Turns
+from afdserve.vllm_plugin.attention.micro_batches import MicroBatchSwitch
 from afdserve.vllm_plugin.compat import data_parallel, moved
 from afdserve.vllm_plugin.compat.construction import on_construction
-from afdserve.vllm_plugin.compat.opaque_moe import make_opaque
 from afdserve.vllm_plugin.configure import settings_of
+from afdserve.vllm_plugin.devices import support_for
 from afdserve.vllm_plugin.model_info import expert_layers, has_experts, identify, served_draft
 from afdserve.vllm_plugin.seam import RemoteExperts, Seam, replace_routed_experts
 from afdserve.vllm_plugin.weight_guard import SplitWeightGuard
 
-SHARED_CARD_KV_FRACTION = 0.6
 Base: Any = object
 
 
@@ -87,13 +85,7 @@ class AttentionWorker(Base):
         replace_routed_experts(RemoteExperts, vllm_config.model_config)
 
     def init_device(self) -> None:
-        cache, config = self.cache_config, self.afd_config
-        devices = [*config.attention_devices, *config.ffn_devices]
-        shares = any(devices.count(device) > 1 for device in config.attention_devices)
-        if shares and self.device_config.device_type == "cuda":
-            # vLLM would insist that most of the card is free. The cache is sized below instead.
-            self.afd_utilization = moved.memory_utilization(cache)
-            cache.gpu_memory_utilization = min(self.afd_utilization, 0.01)
+        support_for().before_init_device(self)
         super().init_device()
 
     def _afd_inspect(self, model: nn.Module) -> None:
@@ -107,14 +99,7 @@ class AttentionWorker(Base):
                 "MTP, n-gram speculation or a dense draft model."
             )
         self.afd_layers += expert_layers(model, RemoteExperts)
-        if self.device.type == "npu":
-            from afdserve.vllm_plugin.devices import npu as ascend
-
-            ascend.restore_seam(model)
-        outside_graphs = self.afd_config.connector == "collective" or self.device.type == "cpu"
-        if outside_graphs and self.compilation_config.mode != CompilationMode.NONE:
-            graphs = self.compilation_config.cudagraph_mode != CUDAGraphMode.NONE
-            make_opaque(model, captured=graphs and self.device.type != "cpu")
+        support_for().prepare_model(model, self)
         if not draft:
             self._afd_dial()
 
@@ -134,7 +119,7 @@ class AttentionWorker(Base):
             # Released without an answer, this rank would feed an all-reduce whose other ranks
             # know nothing of the failure.
             exchange.before_release = _exit_now
-        self.afd_seam = Seam(exchange, Turns())
+        self.afd_seam = Seam(exchange, MicroBatchSwitch())
         for index, layer in enumerate(layers):
             layer.seam, layer.index = self.afd_seam, index
         return self.afd_seam
@@ -156,48 +141,31 @@ class AttentionWorker(Base):
         log.info(
             "Attention rank %d holds %.2f GiB of weights", exchange.caller.rank, weights / 2**30
         )
-        if not exchange.rings and not exchange.collective:
+        if not exchange.rings and shares_lanes(self.afd_config):
             self._afd_compile_lanes(exchange)
 
     def _afd_compile_lanes(self, exchange: Exchange) -> None:
-        """Send each lane a request of padding alone, so that its kernels load before capture."""
+        """Dispatch padding alone on each lane, so that its kernels load before capture."""
         identity = exchange.identity
         with self.device:
             hidden = torch.zeros(1, identity.hidden_size, dtype=self.model_config.dtype)
             routing = torch.zeros(1, identity.top_k)
         for index, lane in enumerate(exchange.lanes):
             lane.set_padding(1, 0)
-            exchange.ring()
             exchange.compute(0, hidden, routing, routing, lane=index)
             lane.set_padding(0, 0)
-        torch.cuda.synchronize()
+        exchange.backend.synchronize()
         exchange.check()
 
     def determine_available_memory(self) -> int:
         assert self.afd_seam is not None
-        cache, config = self.cache_config, self.afd_config
-        if self.device.type == "cuda" and cache.kv_cache_memory_bytes is None:
-            own, links = device_id(self.device), self.afd_seam.exchange.links
-            sharers = max(config.attention_devices.count(self.device.index), 1)
-            beside_ffn = any(link.welcome and link.welcome.device_id == own for link in links)
-            if beside_ffn or hasattr(self, "afd_utilization"):
-                # vLLM's profiling assumes that nobody else allocates on the card meanwhile.
-                free, total = torch.cuda.mem_get_info(self.device)
-                limit = total * getattr(self, "afd_utilization", moved.memory_utilization(cache))
-                cache.kv_cache_memory_bytes = int(
-                    min(free * SHARED_CARD_KV_FRACTION / sharers, limit)
-                )
-                log.info(
-                    "This GPU is shared, so the KV cache gets %.1f GiB. "
-                    "--kv-cache-memory-bytes overrides that.",
-                    cache.kv_cache_memory_bytes / 2**30,
-                )
-        with self.afd_seam.rehearsal():
+        support_for().size_kv_cache(self)
+        with self.afd_seam.dummy_run():
             return int(super().determine_available_memory())
 
     def compile_or_warm_up_model(self) -> Any:
         assert self.afd_seam is not None
-        with self.afd_seam.rehearsal():
+        with self.afd_seam.dummy_run():
             result = super().compile_or_warm_up_model()
         self.afd_seam.exchange.ready = True
         return result

@@ -15,8 +15,8 @@ from vllm.sampling_params import RequestOutputKind
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.v1.engine.llm_engine import LLMEngine
 
-from afdserve.bench.responder import PlayedExchange
-from afdserve.bench.timing import Stopwatch
+from afdserve.attention.exchange import Exchange
+from afdserve.backends import backend_of
 from afdserve.errors import AfdError
 from afdserve.vllm_plugin.compat import hook
 
@@ -36,14 +36,15 @@ class Engine:
         self.kv_tokens = int(getattr(cache, "kv_cache_size_tokens", 0) or 0) or (
             cache.num_gpu_blocks * cache.block_size
         )
-        self._watches: list[Stopwatch] = []
+        self._backend = backend_of(self.runner.device)
+        self._spans: list[tuple[Any, Any]] = []
         self._old_graphs: list[Any] = []
         forward = hook(self.runner, "_model_forward")
 
         def timed(*args: Any, **kwargs: Any) -> Any:
-            watch = Stopwatch(self.runner.device)
+            start = self._backend.mark_time()
             output = forward(*args, **kwargs)
-            self._watches.append(watch.stop())
+            self._spans.append((start, self._backend.mark_time()))
             return output
 
         self.runner._model_forward = timed
@@ -74,18 +75,20 @@ class Engine:
         for request in range(batch):
             prompt = {"prompt_token_ids": self._prompt(request)[:context]}
             self._engine.add_request(str(request), prompt, params)
-        whole: list[tuple[float, Stopwatch]] = []
+        whole: list[tuple[float, tuple[Any, Any]]] = []
         while self._engine.has_unfinished_requests():
             if len(self._engine.step()) == batch:
-                whole.append((time.perf_counter(), self._watches[-1]))
-        self._watches.clear()
+                whole.append((time.perf_counter(), self._spans[-1]))
+        self._spans.clear()
         steady = whole[SETTLING_STEPS:-SETTLING_STEPS]
         if len(steady) < 2:
             raise AfdError(f"{batch} requests never decoded together. Raise --max-model-len.")
         ends = [end for end, _ in steady]
         return {
             "step": statistics.median(b - a for a, b in itertools.pairwise(ends)),
-            "forward": statistics.median(watch.seconds() for _, watch in steady),
+            "forward": statistics.median(
+                self._backend.seconds_between(*span) for _, span in steady
+            ),
         }
 
 
@@ -118,16 +121,18 @@ def _attention_rank(engine: Engine, points: list[list[int]]) -> dict[str, list[T
     return timings
 
 
-def measure(flags: list[str], points: list[list[int]], steps: int, split: bool) -> dict[str, Any]:
-    """`points` are pairs of batch and context."""
-    if split:
+def measure(
+    flags: list[str], points: list[list[int]], steps: int, exchange: type[Exchange] | None
+) -> dict[str, Any]:
+    """`points` are pairs of batch and context. An attention rank gets `exchange` for its own."""
+    if exchange:
         from afdserve.vllm_plugin.attention import worker
 
-        worker.Exchange = PlayedExchange  # type: ignore[misc]
+        worker.Exchange = exchange  # type: ignore[misc]
     engine = Engine(flags, steps)
     timings = (
         _attention_rank(engine, points)
-        if split
+        if exchange
         else {"plain": [engine.time(*point) for point in points]}
     )
     return {"kv_tokens": engine.kv_tokens, "timings": timings}

@@ -8,20 +8,21 @@ from vllm.model_executor.layers.fused_moe.config import fp8_w8a8_moe_quant_confi
 from vllm.model_executor.layers.fused_moe.fused_moe import fused_experts
 
 from afdserve.experts import FP8_BLOCK
-from afdserve.experts.reference import ExpertWeights, Scales
+from afdserve.experts.formats import BlockFp8
+from afdserve.experts.reference import ExpertWeights
 
 SHARED_MEMORY = 227 << 10
 
 
 def vllm_experts(
     layer: ExpertWeights,
-    scales: Scales | None,
     hidden: torch.Tensor,
     ids: torch.Tensor,
     weights: torch.Tensor,
     tile: dict[str, int] | None,
 ) -> torch.Tensor:
     """With no `tile`, as vLLM ships it."""
+    scales = layer.format.scales if isinstance(layer.format, BlockFp8) else None
     quant = scales and fp8_w8a8_moe_quant_config(*scales, block_shape=[FP8_BLOCK] * 2)
     with override_config(tile) if tile else contextlib.nullcontext():
         out: torch.Tensor = fused_experts(

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from afdserve.config import from_additional_config
-from afdserve.vllm_plugin import SEEDED_FORMAT, SEEDED_SWITCH
+from afdserve.vllm_plugin.command_lines import SEEDED_FORMAT, SEEDED_SWITCH
 from afdserve.vllm_plugin.compat import check_version, importing_vllm, wrap
 from afdserve.vllm_plugin.cpu.parallelism import refuse_missing_parallelism
 

@@ -16,8 +16,9 @@ from prometheus_client.multiprocess import MultiProcessCollector
 from vllm.v1.engine.exceptions import EngineDeadError
 
 from afdserve.config import AfdConfig
+from afdserve.exchange.control.messages import SERVER_ID
 from afdserve.monitor.metrics import Scrape, attention_metrics
-from afdserve.monitor.status import SERVER_ID, read_status
+from afdserve.monitor.status import read_status
 from afdserve.vllm_plugin.compat import moved, wrap
 
 METRICS_ROUTE = "vllm.entrypoints.serve.instrumentator.metrics"

@@ -31,7 +31,7 @@ class Runner(AttentionRunner):
 
     def _afd_draft_pass(self, decide: Any, num_tokens: int, **kwargs: Any) -> Any:
         decision = decide(num_tokens, **kwargs)
-        if not self.afd_seam.rehearsing:
+        if not self.afd_seam.in_dummy_run:
             self._afd_begin_pass(decision[1], num_tokens)
         return decision
 
@@ -67,7 +67,7 @@ class Runner(AttentionRunner):
         return decision
 
     def _afd_reads_ahead(self, cut: int, query_lens: np.ndarray) -> bool:
-        if self.afd_seam.rehearsing or not self.cache_config.enable_prefix_caching:
+        if self.afd_seam.in_dummy_run or not self.cache_config.enable_prefix_caching:
             return False
         computed = self.input_batch.num_computed_tokens_cpu[: len(query_lens)]
         return any(
@@ -85,7 +85,7 @@ class Runner(AttentionRunner):
             return batch.num_tokens // per_request // 2 * per_request or None if wanted else None
         if uniform is None:
             uniform = bool((query_lens == per_request).all())
-        if self.afd_seam.rehearsing and (mode == CUDAGraphMode.PIECEWISE or not uniform):
+        if self.afd_seam.in_dummy_run and (mode == CUDAGraphMode.PIECEWISE or not uniform):
             return None
         return self._afd_eager_cut(query_lens, uniform)
 
@@ -94,6 +94,6 @@ class Runner(AttentionRunner):
             return super()._build_attention_metadata(*args, **kwargs)
 
     def _model_forward(self, *args: Any, **kwargs: Any) -> Any:
-        if not self.afd_seam.rehearsing:  # On Ascend, dummy runs come this way too.
+        if not self.afd_seam.in_dummy_run:  # On Ascend, dummy runs come this way too.
             self._afd_begin_step()
         return super()._model_forward(*args, **kwargs)

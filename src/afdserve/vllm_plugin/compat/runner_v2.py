@@ -33,7 +33,9 @@ class Runner(AttentionRunner):
             wrap(self.model_state, "prepare_attn", self._afd_build_metadata)
 
     def _afd_build_metadata(self, build: Any, *args: Any, **kwargs: Any) -> Any:
-        with self._afd_metadata_in_halves(None if self.afd_seam.rehearsing else self.afd_step.cut):
+        with self._afd_metadata_in_halves(
+            None if self.afd_seam.in_dummy_run else self.afd_step.cut
+        ):
             return build(*args, **kwargs)
 
     def prepare_inputs(self, scheduled: Any, requests: Any, *execution: Any) -> Any:
@@ -45,8 +47,8 @@ class Runner(AttentionRunner):
 
     def prepare_attn(self, batch: Any) -> Any:
         tables, slots = super().prepare_attn(batch)
-        if self.afd_seam.rehearsing:
-            self._afd_begin_pass(self.afd_step.padded, 0)  # Warm-up replays graphs, which post.
+        if self.afd_seam.in_dummy_run:
+            self._afd_begin_pass(self.afd_step.padded, 0)  # Warm-up replays graphs, which dispatch.
             return tables, slots
         if self.afd_builders:
             self.afd_step = self.afd_step._replace(cut=self._afd_cut(batch, tables))

@@ -11,10 +11,13 @@ import torch
 from vllm.config import CUDAGraphMode, VllmConfig
 from vllm.model_executor.custom_op import op_registry_oot
 
-from afdserve.config import CPU, AfdConfig
+from afdserve.backends.devices import accelerators_among
+from afdserve.config import AfdConfig
 from afdserve.errors import ConfigError
+from afdserve.exchange.transports import without_shared_lanes
 from afdserve.logs import log
 from afdserve.vllm_plugin.compat import ascend_runner
+from afdserve.vllm_plugin.devices.accelerator import AcceleratorSupport
 from afdserve.vllm_plugin.seam import RemoteExperts, RemoteMethod
 
 CHECKED_VERSION = "0.26.0rc1"
@@ -55,7 +58,7 @@ def adjust_arguments(args: Any, config: AfdConfig) -> None:
         raise ConfigError(
             "--enable-return-routed-experts does not work with AFD on Ascend. Drop the flag."
         )
-    npus = [device for device in (*config.attention_devices, *config.ffn_devices) if device != CPU]
+    npus = accelerators_among([*config.attention_devices, *config.ffn_devices])
     if shared := [device for device in npus if npus.count(device) > 1]:
         raise ConfigError(
             f"Two ranks are on NPU {shared[0]}, and HCCL needs one for each. Give them different "
@@ -149,15 +152,31 @@ def restore_seam(model: torch.nn.Module) -> None:
             layer.quant_method = AscendRemoteMethod(layer.moe_config, runner.tid2eid)
 
 
-def prepare_ffn_rank(vllm_config: VllmConfig) -> None:
-    """What vllm-ascend's worker does before it builds a model, as far as the meta device allows.
+class Support(AcceleratorSupport):
+    micro_batch_obstacle = "Ascend"
 
-    Call it once vLLM's parallel groups exist, so that they stay on Gloo.
-    """
-    from vllm_ascend.utils import adapt_patch, register_ascend_customop
+    def adjust_arguments(self, args: Any, config: AfdConfig) -> None:
+        super().adjust_arguments(args, config)
+        settings = args.additional_config["afd"]
+        settings.pop("afd_connector", None)
+        settings["connector"] = without_shared_lanes(config, "Ascend")
+        adjust_arguments(args, config)
 
-    adapt_patch()
-    # Its attention back ends can only be constructed by its own layers.
-    register_ascend_customop(vllm_config)
-    op_registry_oot.pop(META_UNSAFE_OP, None)
-    ascend_runner.install()
+    def adjust_config(self, vllm_config: VllmConfig, config: AfdConfig) -> None:
+        super().adjust_config(vllm_config, config)
+        check_config(vllm_config)
+
+    def prepare_model(self, model: torch.nn.Module, worker: Any) -> None:
+        restore_seam(model)
+        super().prepare_model(model, worker)
+
+    def prepare_ffn_rank(self, vllm_config: VllmConfig) -> None:
+        """What vllm-ascend's worker does before it builds a model, as far as the meta device
+        allows. vLLM's parallel groups exist by now, so they stay on Gloo."""
+        from vllm_ascend.utils import adapt_patch, register_ascend_customop
+
+        adapt_patch()
+        # Its attention back ends can only be constructed by its own layers.
+        register_ascend_customop(vllm_config)
+        op_registry_oot.pop(META_UNSAFE_OP, None)
+        ascend_runner.install()

@@ -5,18 +5,23 @@ from typing import Any
 
 import torch
 
+from afdserve.experts import FP8_BLOCK
+from afdserve.experts.bank import ExpertBank, FunctionBank, own_bank
+from afdserve.experts.formats import UNQUANTISED, BlockFp8, ExpertFormat
 from afdserve.experts.reference import ExpertWeights
 from afdserve.logs import log
 from afdserve.vllm_plugin.ffn.shard import ShardExperts
+from afdserve.vllm_plugin.plain_experts import PlainMethod
 
 
-def fastest(layer: ShardExperts) -> Any:
-    """A `FusedExperts` where ours are known to be right and faster, else an `ExpertLayer`."""
-    if layer.home.type != "cuda":
-        return layer.quant_method.experts if layer.home.type == "cpu" else layer.forward
-    fused = _fused(layer)
-    _say("afdserve's" if fused else "vLLM's")
-    return fused or layer.forward
+def bank_of(layer: ShardExperts) -> ExpertBank:
+    """Ours where it is known to be right and faster, else vLLM's."""
+    if isinstance(layer.quant_method, PlainMethod):
+        return layer.quant_method.bank
+    weights = _weights(layer)
+    own = own_bank(weights, layer.model_experts) if weights else None
+    _say("afdserve's" if own else "vLLM's")
+    return own or FunctionBank(layer.forward)
 
 
 @functools.cache
@@ -24,9 +29,14 @@ def _say(whose: str) -> None:
     log.info("Experts run on %s kernels", whose)
 
 
-def _fused(layer: ShardExperts) -> Any:
-    from afdserve.experts.cuda.fused import FP8, GROUP, FusedExperts
+def _format(quant: Any) -> ExpertFormat | None:
+    if quant.use_fp8_w8a8 and list(quant.block_shape or ()) == [FP8_BLOCK] * 2:
+        return BlockFp8((quant.w1_scale.float().contiguous(), quant.w2_scale.float().contiguous()))
+    return UNQUANTISED if quant.quant_dtype is None and quant.w1_scale is None else None
 
+
+def _weights(layer: ShardExperts) -> ExpertWeights | None:
+    """What vLLM's method holds, if it is in one of our formats."""
     kernel: Any = getattr(getattr(layer.quant_method, "moe_kernel", None), "fused_experts", None)
     # vLLM's other kernels rearrange the weights.
     if type(kernel).__name__ != "TritonExperts" or layer.padded:
@@ -34,18 +44,12 @@ def _fused(layer: ShardExperts) -> Any:
     shaping = layer.swiglu_limit, layer.swiglu_alpha, layer.swiglu_beta
     if layer.activation.value != "silu" or layer.moe_config.has_bias or shaping != (None,) * 3:
         return None
-    quant, scales = kernel.quant_config, None
-    if quant.use_fp8_w8a8 and list(quant.block_shape or ()) == [GROUP.value] * 2:
-        scales = quant.w1_scale.float().contiguous(), quant.w2_scale.float().contiguous()
-    elif quant.quant_dtype is not None or quant.w1_scale is not None:
+    format = _format(kernel.quant_config)
+    if format is None or layer.moe_config.in_dtype not in (torch.bfloat16, torch.float16):
         return None
-    weights = ExpertWeights(
+    return ExpertWeights(
         layer.w13_weight.data,
         layer.w2_weight.data,
         weight_on_input=layer.apply_router_weight_on_input,
+        format=format,
     )
-    if not FusedExperts.fits(weights) or (weights.up.dtype == FP8) != (scales is not None):
-        return None
-    if layer.moe_config.in_dtype not in (torch.bfloat16, torch.float16):
-        return None
-    return FusedExperts(weights, layer.model_experts, scales)

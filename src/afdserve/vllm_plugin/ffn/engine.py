@@ -14,20 +14,20 @@ import torch.distributed as dist
 from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.distributed import ensure_model_parallel_initialized, init_distributed_environment
 from vllm.engine.arg_utils import AsyncEngineArgs
-from vllm.platforms import current_platform
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.v1.worker.workspace import init_workspace_manager, lock_workspace
 
-from afdserve.cli import SETTING_FLAGS
-from afdserve.config import CPU, Device
 from afdserve.errors import ConfigError
 from afdserve.exchange.control.messages import Identity
-from afdserve.ffn.executor import MAX_BATCH_TOKENS, EagerExecutor, Executor
+from afdserve.ffn.executor import MAX_BATCH_TOKENS, Executor
+from afdserve.ffn.warm_up import ready_executor
 from afdserve.logs import log
+from afdserve.vllm_plugin.command_lines import SETTING_FLAGS
 from afdserve.vllm_plugin.compat import moved
 from afdserve.vllm_plugin.configure import check_model, refuse_unsupported
-from afdserve.vllm_plugin.ffn.banks import fastest
-from afdserve.vllm_plugin.ffn.shard import load_shard
+from afdserve.vllm_plugin.devices import support_for
+from afdserve.vllm_plugin.ffn.banks import bank_of
+from afdserve.vllm_plugin.ffn.loading import load_shard
 
 MODEL_ARGUMENTS = (
     "model", "revision", "code_revision", "trust_remote_code", "hf_token", "hf_overrides",
@@ -78,22 +78,9 @@ def ffn_config(arguments: list[str], shards: int) -> VllmConfig:
         vllm_config.model_config, vllm_config.parallel_config
     )
     kernels = vllm_config.kernel_config
-    if kernels.moe_backend == "auto" and not current_platform.is_cpu():
+    if kernels.moe_backend == "auto" and support_for().has_vllm_experts:
         kernels.moe_backend = MOE_BACKENDS.get(vllm_config.model_config.quantization, "auto")
     return vllm_config
-
-
-def open_device(device: Device) -> torch.device:
-    if (device == CPU) != current_platform.is_cpu():
-        raise ConfigError(
-            f"The FFN rank was given device {device}, but vLLM runs on "
-            f"{current_platform.device_type}. If VLLM_PLUGINS is set, add afd to it."
-        )
-    if device == CPU:
-        return torch.device(CPU)
-    opened = torch.device(current_platform.device_type, int(device))
-    current_platform.set_device(opened)
-    return opened
 
 
 @contextlib.contextmanager
@@ -117,10 +104,7 @@ def ffn_executor(
         init_distributed_environment(1, 0, local_rank=device.index or 0, backend="gloo")
         ensure_model_parallel_initialized(1, 1, backend="gloo")
         init_workspace_manager(device)
-        if device.type == "npu":
-            from afdserve.vllm_plugin.devices import npu as ascend
-
-            ascend.prepare_ffn_rank(vllm_config)
+        support_for().prepare_ffn_rank(vllm_config)
         started = time.monotonic()
         try:
             layers = load_shard(vllm_config, shard, shards, device, identified)
@@ -134,18 +118,8 @@ def ffn_executor(
             "Loaded experts %d to %d of %d layers on %s in %.1f s",
             held.start, held.stop - 1, len(layers), device, time.monotonic() - started,
         )  # fmt: skip
-        forwards = [fastest(layer) for layer in layers]
-        executor: Executor
-        if device.type == "cuda":
-            from afdserve.ffn.cuda_executor import CudaExecutor
-
-            executor = CudaExecutor(forwards, held, identities[0], device)
-            with torch.inference_mode():
-                executor.warm_up()
-                lock_workspace()
-                executor.capture()
-        else:
-            executor = EagerExecutor(forwards, held, device)
+        banks = [bank_of(layer) for layer in layers]
+        executor = ready_executor(banks, held, identities[0], device, lock_workspace)
         gc.collect()
         gc.freeze()
         yield executor

@@ -1,8 +1,4 @@
-"""Loads one shard of a model's experts through vLLM's own loaders, and nothing else of the model.
-
-The model is built on the meta device, where loading a weight reads and stores nothing. Only the
-expert layers are real, and they are sized for this shard.
-"""
+"""vLLM's `RoutedExperts`, sized for one shard, taking only that shard's weights from a loader."""
 
 import contextlib
 import functools
@@ -11,27 +7,18 @@ from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
-from vllm.config import ModelConfig, VllmConfig
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
-from vllm.model_executor.model_loader import get_model_loader
-from vllm.model_executor.model_loader.utils import initialize_model
-from vllm.utils.torch_utils import set_default_torch_dtype
 
 from afdserve.errors import ConfigError
-from afdserve.exchange.control.messages import Identity
 from afdserve.experts.cpu.matmul import fits_bfloat16, suits_kernel
 from afdserve.placement import shard_experts
 from afdserve.vllm_plugin.compat import hook
+from afdserve.vllm_plugin.devices import support_for
 from afdserve.vllm_plugin.model_info import (
-    expert_layers,
-    has_experts,
-    identify,
     refuse_online_quantization,
-    served_draft,
     with_own_loader,
 )
 from afdserve.vllm_plugin.plain_experts import PlainMethod
-from afdserve.vllm_plugin.seam import replace_routed_experts
 
 UNLOADED = torch.tensor(list(b"\xff\xa5afd?\xff\xff"), dtype=torch.uint8)
 """Marks both ends of each expert's matrices. vLLM's own check misses an absent expert."""
@@ -140,7 +127,7 @@ class ShardExperts(RoutedExperts):
         return bool(unwatched)
 
     def _get_quant_method(self, prefix: str, quant_config: Any, moe_config: Any) -> Any:
-        if self.home.type == "cuda":
+        if support_for(self.home.type).has_vllm_experts:
             return super()._get_quant_method(prefix, quant_config, moe_config)
         if quant_config is not None:
             raise ConfigError(
@@ -221,7 +208,7 @@ class ShardExperts(RoutedExperts):
         self.global_num_experts = self.moe_config.num_experts = count + 1
         self._expert_map = torch.tensor([*range(count), -1], dtype=torch.int32, device=self.home)
         self.quant_method.process_weights_after_loading(self)
-        if self.home.type == "cuda":
+        if not isinstance(self.quant_method, PlainMethod):
             hook(self, "_ensure_moe_quant_config_init")()  # vLLM's runner would, at its first step.
 
     def check_kernel(self) -> None:
@@ -245,53 +232,3 @@ class ShardExperts(RoutedExperts):
             hidden = F.pad(hidden, (0, self.hidden_size - self.width))
         out: torch.Tensor = self.forward_modular(hidden, weights, ids)
         return out[:, : self.width].contiguous()
-
-
-def _load(
-    vllm_config: VllmConfig, config: ModelConfig, model: torch.nn.Module, shards: int
-) -> None:
-    is_dummy = vllm_config.load_config.load_format == "dummy"
-    checked = [] if is_dummy else expert_layers(model, ShardExperts)
-    for layer in checked:
-        layer.mark_unloaded()
-    try:
-        get_model_loader(vllm_config.load_config).load_weights(model, config)
-    except (IndexError, RuntimeError) as error:
-        if shards == 1 or isinstance(error, torch.OutOfMemoryError):
-            raise
-        raise ConfigError(
-            f"vLLM's loader for {type(model).__name__} failed on a shard of the experts ({error}). "
-            "Some loaders can only fill all experts at once: try a single FFN rank."
-        ) from error
-    for layer in checked:
-        layer.check_loaded()
-    if sum(layer.widen_unwatched() for layer in expert_layers(model, ShardExperts)):
-        _load(vllm_config, config, model, shards)
-
-
-def load_shard(
-    vllm_config: VllmConfig,
-    shard: int,
-    shards: int,
-    device: torch.device,
-    on_identity: Callable[[Identity], None],
-) -> list[ShardExperts]:
-    """`on_identity` is called before any weight is read."""
-    ShardExperts.shard, ShardExperts.shards, ShardExperts.home = shard, shards, device
-    replace_routed_experts(ShardExperts, vllm_config.model_config)
-    with set_default_torch_dtype(vllm_config.model_config.dtype):
-        with torch.device("meta"):
-            models = [(vllm_config.model_config, initialize_model(vllm_config))]
-            if draft := served_draft(vllm_config):
-                drafter = initialize_model(vllm_config, model_config=draft)
-                models += [(draft, drafter)] * has_experts(drafter)
-        layers = [layer for _, model in models for layer in expert_layers(model, ShardExperts)]
-        on_identity(identify(vllm_config, layers))
-        for config, model in models:
-            _load(vllm_config, config, model, shards)
-        for layer in layers:
-            layer.finish()
-    if device.type == "cuda":
-        for layer in {type(layer.quant_method): layer for layer in layers}.values():
-            layer.check_kernel()
-    return layers

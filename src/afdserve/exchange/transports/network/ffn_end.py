@@ -1,63 +1,61 @@
-"""The FFN rank's half of the `network` transport; relay.py is the attention rank's.
+"""The FFN rank's end of `network`.
 
-The FFN rank keeps a mirror of each remote lane and is passive in NIXL: the relay writes the
-needed rows into the mirror, sends Post, and reads the answer back after Answered. So a remote
-FFN rank never touches an attention rank's memory, however late it is.
+The FFN rank keeps a copy of each lane and is passive in NIXL: the relay writes the needed rows
+into the copy, sends Dispatch, and reads the answer back after Answered. So a remote FFN rank
+never touches an attention rank's memory, however late it is.
 """
 
 import time
 
 import numpy as np
 
+from afdserve.backends.cpu import host
 from afdserve.errors import ProtocolError
 from afdserve.exchange.control.channel import Channel
-from afdserve.exchange.control.messages import Answered, Attached, AttachNetwork, Post
-from afdserve.exchange.lane.layout import Mailbox, routing_bytes
-from afdserve.exchange.lane.remote import Attachment, Inbox, Request, Station
+from afdserve.exchange.control.messages import Answered, Attach, Attached, AttachNetwork, Dispatch
+from afdserve.exchange.lane.layout import LaneMemory, routing_bytes
+from afdserve.exchange.lane.remote import AnnouncedLane, RankContext, Request
+from afdserve.exchange.transports.base import Attachment, FfnEnd
 from afdserve.exchange.transports.network.fp8 import PackedRows
 from afdserve.exchange.transports.network.nixl_agent import Agent, memory_for
-from afdserve.exchange.transports.network.relayed_lane import CPU
 
 QUARANTINE_S = 60.0
 
 
-class NetworkInbox(Inbox):
-    def __init__(self, station: Station, lane: int, mirror: Mailbox, channel: Channel) -> None:
-        super().__init__(station, lane, mirror.tokens)
-        self.rows = mirror.rows(0, station.device)
-        hidden, answer = mirror.matrices(CPU)
+class CopiedLane(AnnouncedLane):
+    def __init__(self, context: RankContext, number: int, copy: LaneMemory, channel: Channel):
+        super().__init__(context, number, copy.tokens)
+        self.rows = copy.rows(0, context.backend)
+        hidden, answer = copy.matrices(host())
         self.buffers = (hidden.data_ptr(), answer.data_ptr())
         """Where the relay writes the rows, and where it reads the answer."""
-        self._ids, self._weights = (part.numpy() for part in mirror.routing(CPU))
+        self._picks, self._weights = (part.numpy() for part in copy.routing(host()))
         self._channel = channel
-        self._request: Request | None = None
 
-    def posted(self, post: Post) -> None:
-        self.check(post.layer, post.tokens)
-        top_k = self.station.identity.top_k
-        if len(post.routing) != post.tokens * routing_bytes(self.station.identity):
-            raise ProtocolError(f"{len(post.routing)} bytes of routing for {post.tokens} tokens")
-        ids, weights = np.frombuffer(post.routing, np.int32).reshape(2, post.tokens, top_k)
-        self._ids[: post.tokens] = ids
-        self._weights[: post.tokens] = weights.view(np.float32)
-        self._request = Request(self, post.layer, post.tokens, self.rows)
-        self.station.doorbell.ring()
+    def announce(self, header: Dispatch) -> None:
+        self.check(header.layer, header.tokens)
+        identity, tokens = self.context.identity, header.tokens
+        if len(header.routing) != tokens * routing_bytes(identity):
+            raise ProtocolError(f"{len(header.routing)} bytes of routing for {tokens} tokens")
+        picks, weights = np.frombuffer(header.routing, np.int32).reshape(2, tokens, identity.top_k)
+        self._picks[:tokens] = picks
+        self._weights[:tokens] = weights.view(np.float32)
+        super().announce(header)
 
     def take(self) -> Request | None:
-        request = self._request
-        if request is not None:
-            self._request = None
-        return request
+        header = self._take_header()
+        return None if header is None else Request(self, header.layer, header.tokens, self.rows)
 
     def answered(self, request: Request) -> None:
-        self._channel.send(Answered(self.lane))
+        if request.tokens:
+            self._channel.send(Answered(self.number))
 
 
-class Fp8Inbox(NetworkInbox):
-    """Packed rows cost no memory: they borrow the mirror's matrix that is not in use."""
+class Fp8Lane(CopiedLane):
+    """Packed rows cost no memory: they borrow the copy's matrix that is not in use."""
 
-    def __init__(self, station: Station, lane: int, mirror: Mailbox, channel: Channel) -> None:
-        super().__init__(station, lane, mirror, channel)
+    def __init__(self, context: RankContext, number: int, copy: LaneMemory, channel: Channel):
+        super().__init__(context, number, copy, channel)
         self._incoming = PackedRows(self.rows.answer, *self.rows.answer.shape)
         self._outgoing = PackedRows(self.rows.hidden, *self.rows.hidden.shape)
         self.buffers = self.buffers[::-1]
@@ -72,49 +70,49 @@ class Fp8Inbox(NetworkInbox):
         super().answered(request)
 
 
-class Mirrors:
-    """Mirrors are never freed, and rest before reuse: a lost peer's write may still arrive."""
+class End(FfnEnd):
+    """Copies are never freed, and rest before reuse: a lost peer's write may still arrive."""
 
-    def __init__(self, station: Station) -> None:
-        self._station = station
+    def __init__(self, context: RankContext) -> None:
+        super().__init__(context)
         self._agent: Agent | None = None
-        self._resting: list[tuple[float, Mailbox]] = []
+        self._resting: list[tuple[float, LaneMemory]] = []
 
-    def idle_bytes(self, wanted_tokens: int | None) -> int:
-        """Memory held by mirrors that have no peer, and cannot now serve lanes of that size."""
-        now = time.monotonic()
-        idle = [box for at, box in self._resting if at > now or box.tokens != wanted_tokens]
-        return sum(box.payload.size for box in idle)
+    def idle_bytes(self, message: Attach) -> int:
+        now, fitting = time.monotonic(), isinstance(message, AttachNetwork) and message.tokens
+        idle = [copy for at, copy in self._resting if at > now or copy.tokens != fitting]
+        return sum(copy.payload.size for copy in idle)
 
-    def _mirror(self, agent: Agent, tokens: int) -> Mailbox:
+    def _copy(self, agent: Agent, tokens: int) -> LaneMemory:
         for entry in self._resting:
             if entry[0] < time.monotonic() and entry[1].tokens == tokens:
                 self._resting.remove(entry)
                 return entry[1]
-        station = self._station
-        mirror = Mailbox.allocate(station.identity, tokens, 1, memory_for(station.device))
+        context = self.context
+        copy = LaneMemory.allocate(context.identity, tokens, 1, memory_for(context.backend))
         # UCX pins host memory that is not pinned yet, and nobody can pin it a second time.
-        mirror.matrices(station.device)
-        agent.register(mirror.payload.data)
-        return mirror
+        copy.matrices(context.backend)
+        agent.register(copy.payload.data)
+        return copy
 
-    def accept(self, message: AttachNetwork, channel: Channel) -> Attachment:
-        station, address = self._station, channel.socket.getsockname()[0]
+    def accept(self, message: Attach, channel: Channel) -> Attachment:
+        assert isinstance(message, AttachNetwork)
+        context, address = self.context, channel.socket.getsockname()[0]
         if self._agent is None:
-            self._agent = Agent(station.settings.network_interface, address, passive=True)
+            self._agent = Agent(context.settings.network_interface, address, passive=True)
         self._agent.check_serves(address)
-        mirrors = [self._mirror(self._agent, message.tokens) for _ in range(message.lanes)]
-        kind = Fp8Inbox if message.fp8 else NetworkInbox
-        inboxes = [kind(station, lane, box, channel) for lane, box in enumerate(mirrors)]
+        copies = [self._copy(self._agent, message.tokens) for _ in range(message.lanes)]
+        kind = Fp8Lane if message.fp8 else CopiedLane
+        lanes = [kind(context, number, copy, channel) for number, copy in enumerate(copies)]
         reply = Attached(
             "NIXL over UCX, FP8 payload" if message.fp8 else "NIXL over UCX",
-            agent=self._agent.describe([mirror.payload.data for mirror in mirrors]),
-            buffers=[inbox.buffers for inbox in inboxes],
-            device_index=mirrors[0].payload.data.device.index,
+            agent=self._agent.describe([copy.payload.data for copy in copies]),
+            buffers=[lane.buffers for lane in lanes],
+            device_index=copies[0].payload.data.device.index,
             fp8=message.fp8,
         )
 
         def close() -> None:
-            self._resting += [(time.monotonic() + QUARANTINE_S, mirror) for mirror in mirrors]
+            self._resting += [(time.monotonic() + QUARANTINE_S, copy) for copy in copies]
 
-        return Attachment(reply, list(inboxes), close)
+        return Attachment(reply, lanes, close)

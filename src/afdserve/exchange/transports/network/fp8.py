@@ -4,10 +4,9 @@ A packed row is its values in E4M3, padding to a multiple of four bytes, and one
 which maps the row's largest magnitude to E4M3's. A NaN or an infinity spoils only its own row.
 """
 
-import contextlib
-from collections.abc import Iterator
-
 import torch
+
+from afdserve.backends import backend_of
 
 E4M3 = torch.float8_e4m3fn
 LARGEST = torch.finfo(E4M3).max
@@ -32,7 +31,8 @@ class PackedRows:
         data = memory.view(-1).view(torch.uint8)[: tokens * self.row_bytes].view(tokens, -1)
         self._values = data[:, :hidden_size].view(E4M3)
         self._scales = data.view(torch.float32)[:, -1:]
-        self._stream = torch.cuda.Stream(memory.device, priority=-1) if memory.is_cuda else None
+        self._backend = backend_of(memory.device)
+        self._on_own_stream = self._backend.side_stream()
 
     def pack(self, rows: torch.Tensor, chosen: torch.Tensor | None = None) -> None:
         """Store `rows`, or only those with the indices `chosen`, from the first place on."""
@@ -47,30 +47,11 @@ class PackedRows:
         """The reverse of `pack`. Rows that are not chosen stay as they are."""
         with self._on_own_stream():
             for part in _chunks(len(rows if chosen is None else chosen)):
-                values = _widen(self._values[part], self._scales[part])
+                values = self._backend.widen_fp8(self._values[part], self._scales[part])
                 if chosen is None:
                     rows[part] = values
                 else:
                     rows[chosen[part].to(rows.device)] = values.to(rows.dtype)
-
-    @contextlib.contextmanager
-    def _on_own_stream(self) -> Iterator[None]:
-        if self._stream is None:
-            yield
-        else:
-            with self._stream:
-                yield
-            self._stream.synchronize()
-
-
-def _widen(values: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
-    if values.is_cuda:
-        # Every value reads its scale, which may lie in host memory.
-        return values.float().mul_(scales.clone())
-    # On a CPU torch converts one value at a time. Moved into a float16's sign, exponent and
-    # mantissa, the same bits are worth 1/256 of the value. A row with a NaN has such a scale too.
-    bits = values.view(torch.int8).short().bitwise_left_shift_(7).bitwise_and_(~0x4000)
-    return bits.view(torch.float16).float().mul_(scales * 256)
 
 
 def _chunks(count: int) -> list[slice]:

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 import psutil
 import torch
 
+from afdserve.backends.base import Backend
+from afdserve.backends.cpu import host
 from afdserve.errors import ConfigError, Refused
 
 TRANSFER_TIMEOUT_S = 30.0
@@ -25,13 +27,13 @@ def _rdma_devices() -> list[str]:
     return [path.name for path in Path("/sys/class/infiniband").glob("*")]
 
 
-def memory_for(device: torch.device) -> torch.device:
-    """Where a rank on `device` keeps what NIXL moves.
+def memory_for(backend: Backend) -> Backend:
+    """Where a rank on `backend` keeps what NIXL moves.
 
     Over TCP it passes through host memory anyway, and the rank's own kernels reach that much sooner
     than UCX reaches a GPU's.
     """
-    return device if _rdma_devices() else torch.device("cpu")
+    return backend if _rdma_devices() else host()
 
 
 def check_interface(name: str | None) -> None:

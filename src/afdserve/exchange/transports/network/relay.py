@@ -1,4 +1,4 @@
-"""The attention rank's half of the `network` transport: a process that carries lanes over NIXL.
+"""The relay: a process beside an attention rank that carries its lanes over NIXL.
 
 To the attention rank the relay looks like a `local` FFN rank, so the forward pass is the same on
 both transports. It is a process and not a thread because loading a CUDA module can block every
@@ -28,7 +28,7 @@ class Job(msgspec.Struct):
 
     identity: Identity
     shard: int
-    shards: int
+    follows_skips: bool
     device: str
     interface: str | None
     fp8: bool = False

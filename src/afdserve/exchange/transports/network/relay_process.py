@@ -11,6 +11,7 @@ import time
 import msgspec
 import torch
 
+from afdserve.backends import backend_of
 from afdserve.errors import ProtocolError, Refused
 from afdserve.exchange.control.channel import MAX_MESSAGE_BYTES, Channel
 from afdserve.exchange.control.messages import (
@@ -23,19 +24,12 @@ from afdserve.exchange.control.messages import (
     Message,
     Refusal,
 )
-from afdserve.exchange.lane.doorbell import Doorbell, Pacer
-from afdserve.exchange.transports.local import ffn_end as local
+from afdserve.exchange.lane.doorbell import Doorbell, PollPolicy
+from afdserve.exchange.transports.local.descriptors import open_lanes
 from afdserve.exchange.transports.network.nixl_agent import Agent, Place
 from afdserve.exchange.transports.network.relay import FINISH_S, Job
-from afdserve.exchange.transports.network.relayed_lane import (
-    CPU,
-    ExactPayload,
-    Fp8Payload,
-    Mirror,
-    Route,
-)
+from afdserve.exchange.transports.network.relayed_lane import LaneCopy, RelayedLane
 from afdserve.logs import log
-from afdserve.placement import shard_experts
 
 LOST_TRANSFER_S = 5.0
 """How long a slot's new connection waits for a transfer of its old one to end."""
@@ -50,7 +44,7 @@ class Peer:
         self.job, self.near, self.far, self._process = job, near, far, process
         self.slot: int | None = None
         self.polled = False
-        self._routes: list[Route] = []
+        self._lanes: list[RelayedLane] = []
         self._offer: tuple[AttachLocal, float] | None = None
         self._cleanup = contextlib.ExitStack()
 
@@ -60,11 +54,11 @@ class Peer:
 
     @property
     def transferring(self) -> bool:
-        return any(route.transfer for route in self._routes)
+        return any(lane.transfer for lane in self._lanes)
 
     def still_moving(self) -> bool:
         """Push the transfers on and start no other. Returns whether one has yet to end."""
-        return any(route.transfer and route.transfer.moving() for route in self._routes)
+        return any(lane.transfer and lane.transfer.moving() for lane in self._lanes)
 
     def advance(self, readable: set[int]) -> bool:
         """Returns whether a request moved on."""
@@ -80,28 +74,25 @@ class Peer:
         if self._offer and self._process.slot_is_free(self._offer[0].slot, self._offer[1]):
             self._attach(self._offer[0])
         moved = False
-        for route in self._routes:
-            while route.advance():
+        for lane in self._lanes:
+            while lane.advance():
                 moved = True
         return moved
 
     def _attach(self, message: AttachLocal) -> None:
         job = self.job
         self._offer, self.slot, self.polled = None, message.slot, not message.rings
-        device = torch.device(job.device) if message.payload_on_device else CPU
-        descriptors = self.near.descriptors(local.DESCRIPTORS_PER_LANE * message.lanes)
-        lanes = local.open_lanes(message, descriptors, job.identity, device, self._cleanup)
-        experts = shard_experts(job.shard, job.shards, job.identity.experts)
-        form = Fp8Payload if job.fp8 else ExactPayload
-        for lane, (box, doorbell) in enumerate(lanes):
-            route = Route(lane, box, doorbell, message.slot, job.shard, experts, form)
-            self._cleanup.callback(self._agent.register(route.payload.memory))
-            self._routes.append(route)
+        backend = backend_of(torch.device(job.device))
+        opened = open_lanes(message, self.near, job.identity, backend, self._cleanup)
+        for number, (memory, doorbell) in enumerate(opened):
+            lane = RelayedLane(number, memory, doorbell, message.slot, job)
+            self._cleanup.callback(self._agent.register(lane.payload.memory))
+            self._lanes.append(lane)
         self.far.send(AttachNetwork(message.lanes, message.tokens, job.fp8))
 
     def _from_ffn(self, message: Message) -> None:
-        if isinstance(message, Answered) and message.lane < len(self._routes):
-            self._routes[message.lane].answered()
+        if isinstance(message, Answered) and message.lane < len(self._lanes):
+            self._lanes[message.lane].answered()
         elif isinstance(message, Attached):
             self._meet(message)
         elif isinstance(message, Heartbeat | Declined):
@@ -118,9 +109,9 @@ class Peer:
         name = self._agent.meet(message.agent)
         self._cleanup.callback(self._agent.forget, name)
         self._process.met(name)
-        for route, addresses in zip(self._routes, message.buffers, strict=True):
+        for lane, addresses in zip(self._lanes, message.buffers, strict=True):
             rows, answer = (Place(address, message.device_index) for address in addresses)
-            route.mirror = Mirror(self._agent, name, rows, answer, self.far.send)
+            lane.copy = LaneCopy(self._agent, name, rows, answer, self.far.send)
         self.near.send(Attached(message.backend), [self._process.doorbell.fd])
 
     def hang_up(self, error: Exception) -> None:
@@ -143,13 +134,13 @@ class Peer:
         """
         if self.still_moving():
             return False
-        for route in self._routes:
-            self._cleanup.callback(route.release)
+        for lane in self._lanes:
+            self._cleanup.callback(lane.release)
         try:
             self._cleanup.close()
         except Exception as error:  # NIXL has usually forgotten a dead peer by itself.
             log.debug("While closing a relayed connection: %r", error)
-        self._routes.clear()
+        self._lanes.clear()
         return True
 
 
@@ -205,16 +196,16 @@ class RelayProcess:
         self._lost.append(peer)
 
     def run(self) -> None:
-        pacer, timeout = Pacer(), 0.0
+        policy, timeout = PollPolicy(), 0.0
         while self._rejoins <= MAX_REJOINS:
             readable = {fd for fd, _ in self._poller.poll(timeout * 1000)}
             if self.doorbell.fd in readable:
                 self.doorbell.wait(0)
-                pacer.saw_activity()
+                policy.saw_activity()
             for peer in list(self._peers):
                 try:
                     if peer.advance(readable):
-                        pacer.saw_activity()
+                        policy.saw_activity()
                 except Exception as error:  # NIXL's exceptions share no base class.
                     self._lose(peer, error)
             self._lost = [peer for peer in self._lost if not peer.release()]
@@ -224,7 +215,7 @@ class RelayProcess:
                 timeout = 0.0
                 os.sched_yield()
             else:
-                timeout = pacer.timeout(polled=any(peer.polled for peer in self._peers))
+                timeout = policy.timeout(polled=any(peer.polled for peer in self._peers))
         log.warning("The network relay restarts, to free the sockets of its lost links.")
 
     def finish(self) -> None:

@@ -1,4 +1,4 @@
-"""One lane's traffic to one FFN rank, in the relay: write the rows, post, and read the answer."""
+"""One lane's traffic to one FFN rank, in the relay: write the rows, then read the answer."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -7,16 +7,16 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from afdserve.backends.memory import HostRegion
+from afdserve.backends import backend_of
+from afdserve.backends.cpu import host
 from afdserve.errors import ProtocolError
-from afdserve.exchange.control.messages import Post
-from afdserve.exchange.lane import layout as mailbox
+from afdserve.exchange.control.messages import Dispatch
+from afdserve.exchange.lane import layout
 from afdserve.exchange.lane.doorbell import Doorbell
-from afdserve.exchange.lane.layout import Mailbox, Rows
+from afdserve.exchange.lane.layout import LaneMemory, Rows
 from afdserve.exchange.transports.network import fp8
 from afdserve.exchange.transports.network.nixl_agent import Agent, Place, Run, Transfer, memory_for
-
-CPU = torch.device("cpu")
+from afdserve.exchange.transports.network.relay import Job
 
 
 def row_runs(needed: np.ndarray, row_bytes: int) -> list[Run]:
@@ -51,10 +51,10 @@ class Payload(ABC):
 class ExactPayload(Payload):
     """NIXL reads and writes the lane itself."""
 
-    def __init__(self, box: Mailbox, rows: Rows) -> None:
-        self.memory = box.payload.data
+    def __init__(self, lane: LaneMemory, rows: Rows) -> None:
+        self.memory = lane.payload.data
         self.outgoing, self.incoming = Place.of(rows.hidden), Place.of(rows.answer)
-        self._row_bytes = mailbox.row_bytes(box.identity)
+        self._row_bytes = layout.row_bytes(lane.identity)
 
     def load(self, needed: np.ndarray) -> list[Run]:
         return row_runs(needed, self._row_bytes)
@@ -66,16 +66,16 @@ class ExactPayload(Payload):
 class Fp8Payload(Payload):
     """The rows pass through a buffer of the relay's own. The lane's device packs them."""
 
-    def __init__(self, box: Mailbox, rows: Rows) -> None:
-        width, device = box.identity.hidden_size, rows.hidden.device
-        size = box.tokens * fp8.packed_row_bytes(width)
-        self._region = HostRegion(size) if memory_for(device) == CPU else None
-        if self._region is None:
-            self.memory = on_device = torch.empty(size, dtype=torch.uint8, device=device)
-        else:
-            self.memory, on_device = self._region.data, self._region.on(device)
+    def __init__(self, lane: LaneMemory, rows: Rows) -> None:
+        width, backend = lane.identity.hidden_size, backend_of(rows.hidden.device)
+        size = lane.tokens * fp8.packed_row_bytes(width)
+        self._region = memory_for(backend).allocate(size)
+        self.memory = self._region.data
         self.outgoing = self.incoming = Place.of(self.memory)
-        self._rows, self._packed = rows, fp8.PackedRows(on_device, box.tokens, width)
+        self._rows, self._packed = (
+            rows,
+            fp8.PackedRows(backend.view(self._region), lane.tokens, width),
+        )
 
     @staticmethod
     def _chosen(needed: np.ndarray) -> torch.Tensor | None:
@@ -89,97 +89,95 @@ class Fp8Payload(Payload):
         self._packed.unpack(self._rows.answer[: len(needed)], self._chosen(needed))
 
     def close(self) -> None:
-        if self._region is not None:
-            self._region.close()
+        self._region.close()
 
 
-class Mirror(NamedTuple):
+class LaneCopy(NamedTuple):
     """The lane's counterpart on the FFN rank."""
 
     agent: Agent
     name: str
     rows: Place
     answer: Place
-    post: Callable[[Post], None]
+    announce: Callable[[Dispatch], None]
 
 
-class Flight(NamedTuple):
+class _Pending(NamedTuple):
     request: int
     needed: np.ndarray
     runs: list[Run]
-    post: Post
+    header: Dispatch
 
 
-class Route:
+class RelayedLane:
     def __init__(
-        self, lane: int, box: Mailbox, doorbell: Doorbell, slot: int, shard: int, experts: range,
-        form: Callable[[Mailbox, Rows], Payload],
-    ) -> None:  # fmt: skip
-        self._lane, self._box, self._doorbell = lane, box, doorbell
-        self._slot, self._shard, self._experts = slot, shard, experts
-        rows = box.rows(slot, CPU)
-        self._ids, self._weights = rows.ids.numpy(), rows.weights.numpy()
-        self.payload = form(box, rows)
-        self.mirror: Mirror | None = None
+        self, number: int, memory: LaneMemory, doorbell: Doorbell, slot: int, job: Job
+    ) -> None:
+        self._number, self._memory, self._doorbell = number, memory, doorbell
+        self._slot, self._shard, self._sends_skips = slot, job.shard, job.follows_skips
+        memory.follows[slot] = job.follows_skips
+        rows = memory.rows(slot, host())
+        self._picks, self._weights = rows.picks.numpy(), rows.weights.numpy()
+        self.payload = (Fp8Payload if job.fp8 else ExactPayload)(memory, rows)
+        self.copy: LaneCopy | None = None
         """Nothing is sent until this is set."""
         self.transfer: Transfer | None = None
         """The write or read that is under way."""
         self._read: Transfer | None = None
         """Prepared while the experts work, and kept until the answer has arrived."""
-        self._flight: Flight | None = None
+        self._pending: _Pending | None = None
 
     def advance(self) -> bool:
         """Do what can be done without waiting. Returns whether there was anything."""
-        mirror, flight, transfer = self.mirror, self._flight, self.transfer
-        if mirror is None:
+        copy, pending, transfer = self.copy, self._pending, self.transfer
+        if copy is None:
             return False
-        if flight is None:
-            request = self._box.unanswered(self._shard, self._slot)
+        if pending is None:
+            request = self._memory.unanswered(self._shard, self._slot)
             if request is not None:
-                self._send(mirror, request)
+                self._send(copy, request)
             return request is not None
         if transfer is None or not transfer.done():
             return False
         if transfer is self._read:
-            self.payload.unload(flight.needed)
-            self._finish(flight.request)
+            self.payload.unload(pending.needed)
+            self._pending = self._read = None
+            self._memory.mark_answered(self._shard, self._slot, pending.request)
+            self._doorbell.ring()
         else:
-            mirror.post(flight.post)
-            self._read = mirror.agent.prepare(
-                "READ", mirror.name, flight.runs, self.payload.incoming, mirror.answer
+            copy.announce(pending.header)
+            self._read = copy.agent.prepare(
+                "READ", copy.name, pending.runs, self.payload.incoming, copy.answer
             )
         self.transfer = None
         transfer.release()
         return True
 
-    def _send(self, mirror: Mirror, request: int) -> None:
-        tokens = mailbox.tokens_of(request)
-        ids, weights = self._ids[:tokens], self._weights[:tokens]
-        needed = mailbox.rows_needing(self._experts, ids)
+    def _send(self, copy: LaneCopy, request: int) -> None:
+        layer, tokens = layout.layer_of(request), layout.tokens_of(request)
+        picks, weights = self._picks[:tokens], self._weights[:tokens]
+        needed = layout.rows_needing(self._shard, picks)
+        # With tokens but no row, a replica has answered and the lane has moved on.
         if not (count := int(np.count_nonzero(needed))):
-            self._finish(request)
+            self._memory.stamp[self._slot] = request
+            if self._sends_skips:
+                copy.announce(Dispatch(self._number, layer, 0))
             return
         runs = self.payload.load(needed)
-        self.transfer = mirror.agent.prepare(
-            "WRITE", mirror.name, runs, self.payload.outgoing, mirror.rows
+        self.transfer = copy.agent.prepare(
+            "WRITE", copy.name, runs, self.payload.outgoing, copy.rows
         )
         self.transfer.start()
         if count < tokens:
-            ids, weights = ids[needed], weights[needed]
-        routing = ids.tobytes() + weights.tobytes()
-        post = Post(self._lane, mailbox.layer_of(request), count, routing)
-        self._flight = Flight(request, needed, runs, post)
+            picks, weights = picks[needed], weights[needed]
+        header = Dispatch(self._number, layer, count, picks.tobytes() + weights.tobytes())
+        self._pending = _Pending(request, needed, runs, header)
 
     def answered(self) -> None:
         if self._read is None or self.transfer is not None:
             raise ProtocolError("an answer to no request")
         self.transfer = self._read
         self.transfer.start()
-
-    def _finish(self, request: int) -> None:
-        self._flight = self._read = None
-        self._box.mark_answered(self._shard, self._slot, request)
-        self._doorbell.ring()
 
     def release(self) -> None:
         """Call last, once no transfer is moving."""

@@ -1,0 +1,70 @@
+"""The two ends of a transport: who calls what, when, and whether it blocks."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from afdserve.backends.base import Backend
+from afdserve.config import AfdConfig
+from afdserve.exchange.control.channel import Channel
+from afdserve.exchange.control.messages import Attach, Attached, Identity, Welcome
+from afdserve.exchange.lane.base import Lane, LaneContext
+from afdserve.exchange.lane.remote import RankContext, RemoteLane
+from afdserve.exchange.transports.connection import Connection
+
+
+class AttentionEnd(ABC):
+    """An attention rank has one for each transport that it may use. The methods are in the order
+    of their calls. `reach` and `attach` run on a link's thread, again after every loss, and raise
+    `Unusable` to let the next transport try. The others run once, on the rank's own thread."""
+
+    def __init__(self, name: str, config: AfdConfig, identity: Identity, backend: Backend) -> None:
+        self.name, self.config, self.identity, self.backend = name, config, identity, backend
+
+    def reach(self, connection: Connection, welcome: Welcome) -> None:  # noqa: B027
+        """Make the connection one that can carry `attach`. It may dial again."""
+
+    def lane_home(self, welcome: Welcome) -> Backend:
+        """Whose memory the lanes should lie in, for this peer. The host's wins over any other."""
+        return self.backend
+
+    @abstractmethod
+    def open_lane(self, context: LaneContext, number: int, slots: int, home: Backend) -> Lane:
+        """A lane that `slots` FFN endpoints will serve, by this transport or its fall-backs."""
+
+    @abstractmethod
+    def attach(self, connection: Connection, lanes: Sequence[Lane]) -> Attached:
+        """Have the peer serve the lanes. Waits for its reply, within a bound."""
+
+    def join(self, connections: Sequence[Connection], lanes: Sequence[Lane]) -> None:  # noqa: B027
+        """Finish whatever needs every shard attached. May wait for the peers, within a bound."""
+
+    def close(self) -> None:  # noqa: B027
+        """Called after the connections have been shut down."""
+
+
+@dataclass
+class Attachment:
+    """The outcome of an Attach. `close` runs on the loop, once no request is in flight."""
+
+    reply: Attached
+    lanes: Sequence[RemoteLane]
+    close: Callable[[], None]
+    descriptors: list[int] = field(default_factory=list)
+    join: Callable[[], None] = lambda: None
+    """Runs on the loop when the peer sends Join, and may wait a bounded time for it."""
+
+
+class FfnEnd(ABC):
+    """An FFN rank has one for each transport. Only its loop calls them. They wait for no peer."""
+
+    def __init__(self, context: RankContext) -> None:
+        self.context = context
+
+    @abstractmethod
+    def accept(self, message: Attach, channel: Channel) -> Attachment:
+        """`message` names this transport. `Refused` ends the peer; any other error declines it."""
+
+    def idle_bytes(self, message: Attach) -> int:
+        """Lane memory that it holds for no peer, and could not use for `message`."""
+        return 0

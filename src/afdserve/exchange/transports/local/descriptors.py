@@ -1,0 +1,59 @@
+"""Hands shared lanes to another process of this host, as file descriptors."""
+
+import contextlib
+from collections.abc import Sequence
+
+from afdserve.backends.base import Backend
+from afdserve.backends.memory import HostRegion, Region
+from afdserve.errors import AfdError
+from afdserve.exchange.control.channel import Channel
+from afdserve.exchange.control.messages import AttachLocal, Identity
+from afdserve.exchange.lane.base import SharedLane
+from afdserve.exchange.lane.doorbell import Doorbell
+from afdserve.exchange.lane.layout import LaneMemory
+
+DESCRIPTORS_PER_LANE = 3
+
+
+def describe(lanes: Sequence[SharedLane], slot: int) -> tuple[AttachLocal, list[int]]:
+    """The message and descriptors that let another process answer in `slot`."""
+    memory = lanes[0].memory
+    message = AttachLocal(
+        lanes=len(lanes),
+        tokens=memory.tokens,
+        slot=slot,
+        slots=memory.slots,
+        payload_on_device=not isinstance(memory.payload, HostRegion),
+        payload_bytes=memory.payload.size,
+        rings=not lanes[0].context.backend.graphs,
+    )
+    parts = [part for x in lanes for part in (x.memory.control, x.memory.payload, x.doorbell)]
+    return message, [part.fd for part in parts]
+
+
+def open_lanes(
+    message: AttachLocal,
+    channel: Channel,
+    identity: Identity,
+    backend: Backend,
+    cleanup: contextlib.ExitStack,
+) -> list[tuple[LaneMemory, Doorbell]]:
+    """Map what came with `message`. `cleanup` unmaps it."""
+    descriptors = channel.descriptors(DESCRIPTORS_PER_LANE * message.lanes)
+    if message.slot >= message.slots:
+        raise AfdError(f"slot {message.slot} is beyond the lane's {message.slots}")
+    lanes = []
+    for at in range(0, len(descriptors), DESCRIPTORS_PER_LANE):
+        control_fd, payload_fd, doorbell_fd = descriptors[at : at + DESCRIPTORS_PER_LANE]
+        control = HostRegion(LaneMemory.control_bytes(identity, message.tokens), control_fd)
+        cleanup.callback(control.close)
+        payload: Region
+        if message.payload_on_device:
+            payload = backend.open_device_region(message.payload_bytes, payload_fd)
+        else:
+            size = LaneMemory.payload_bytes(identity, message.tokens, message.slots)
+            payload = HostRegion(size, payload_fd)
+        cleanup.callback(payload.close)
+        memory = LaneMemory(identity, message.tokens, message.slots, control, payload)
+        lanes.append((memory, Doorbell(doorbell_fd)))
+    return lanes

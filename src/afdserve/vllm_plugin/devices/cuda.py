@@ -1,0 +1,44 @@
+"""Ranks on NVIDIA GPUs, which may share a card."""
+
+from typing import Any
+
+import torch
+
+from afdserve.logs import log
+from afdserve.vllm_plugin.compat import moved
+from afdserve.vllm_plugin.devices.accelerator import AcceleratorSupport
+
+SHARED_CARD_KV_FRACTION = 0.6
+NO_SPLIT_GRAPHS = (
+    "this vLLM's GPU model runner, whose graphs it cannot split (vLLM 0.26.0 has one that it can)"
+)
+
+
+class Support(AcceleratorSupport):
+    has_vllm_experts = True
+    micro_batch_obstacle = None if moved.HAS_RUNNER_V1 else NO_SPLIT_GRAPHS
+
+    def before_init_device(self, worker: Any) -> None:
+        cache, config = worker.cache_config, worker.afd_config
+        devices = [*config.attention_devices, *config.ffn_devices]
+        if any(devices.count(device) > 1 for device in config.attention_devices):
+            # vLLM would insist that most of the card is free. The cache is sized below instead.
+            worker.afd_utilization = moved.memory_utilization(cache)
+            cache.gpu_memory_utilization = min(worker.afd_utilization, 0.01)
+
+    def size_kv_cache(self, worker: Any) -> None:
+        """vLLM's profiling assumes that nobody else allocates on the card meanwhile."""
+        cache, exchange = worker.cache_config, worker.afd_seam.exchange
+        peers = [link.welcome.device_id for link in exchange.links if link.welcome]
+        shared = exchange.backend.uuid in peers or hasattr(worker, "afd_utilization")
+        if not shared or cache.kv_cache_memory_bytes is not None:
+            return
+        sharers = max(worker.afd_config.attention_devices.count(worker.device.index), 1)
+        free, total = torch.cuda.mem_get_info(worker.device)
+        limit = total * getattr(worker, "afd_utilization", moved.memory_utilization(cache))
+        cache.kv_cache_memory_bytes = int(min(free * SHARED_CARD_KV_FRACTION / sharers, limit))
+        log.info(
+            "This GPU is shared, so the KV cache gets %.1f GiB. "
+            "--kv-cache-memory-bytes overrides that.",
+            cache.kv_cache_memory_bytes / 2**30,
+        )
