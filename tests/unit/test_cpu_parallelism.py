@@ -10,6 +10,7 @@ from vllm.engine.arg_utils import EngineArgs
 from afdserve.errors import ConfigError
 from afdserve.vllm_plugin.compat import engine_args
 from afdserve.vllm_plugin.cpu.communicator import PortableCommunicator
+from tests.conftest import OLDER_VLLM
 
 REFUSED = {
     "--pipeline-parallel-size": {"pipeline_parallel_size": 2},
@@ -20,7 +21,9 @@ REFUSED = {
     "--enable-dbo": {"enable_dbo": True},
     "--ubatch-size": {"ubatch_size": 2},
     "--all2all-backend": {"all2all_backend": "deepep_low_latency"},
-    "sequence parallelism": {"compilation_config": {"pass_config": {"enable_sp": True}}},
+    "sequence parallelism": {"compilation_config": {"pass_config": {"enable_sp": True}}}
+    if OLDER_VLLM
+    else {"enable_hc_sp": True},
     "--enable-expert-parallel": {
         "enable_expert_parallel": True,
         "data_parallel_size": 2,

@@ -32,13 +32,14 @@ def model():
         "activation": MoEActivation.SILU, "in_dtype": torch.float32, "device": "cpu",
         "routing_method": RoutingMethodType.Default,
     }  # fmt: skip
+    manager = mock.Mock(num_fused_shared_experts=0)
     place = {"shard": 1, "shards": 2, "home": torch.device("cpu")}
     with (
         mock.patch.multiple(shard.ShardExperts, create=True, **place),
         set_current_vllm_config(VllmConfig()),
     ):
         layers = torch.nn.ModuleList(
-            shard.ShardExperts(name, torch.float32, FusedMoEConfig(**moe), None, mock.Mock())
+            shard.ShardExperts(name, torch.float32, FusedMoEConfig(**moe), None, manager)
             for name in ("first", "second")
         )
         record_metadata_for_reloading(layers)
