@@ -1,10 +1,13 @@
 import os
+import subprocess
 from importlib.metadata import version
 
 import pytest
 from hypothesis import settings
 
 from afdserve.vllm_plugin.compat import TESTED_VERSIONS
+from tests.warm.client import OwnedWarmProcesses
+from tests.worker_ports import keep_to_own_ports
 
 os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")
 os.environ.pop("AFD_TOKEN", None)
@@ -18,8 +21,32 @@ OLDER_VLLM = version("vllm").startswith(TESTED_VERSIONS[0])
 collect_ignore = [] if OLDER_VLLM else ["unit/ascend/test_plugin_on_stand_in.py"]
 
 
+WARM = pytest.StashKey[OwnedWarmProcesses]()
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--warm",
+        action="store_true",
+        help="fork the CPU servers of slow tests and of the gate from a warm process too",
+    )
+
+
 def pytest_configure(config):
+    keep_to_own_ports()
+    config.stash[WARM] = OwnedWarmProcesses()
+    config.add_cleanup(config.stash[WARM].close)
     config.addinivalue_line("markers", f"older_vllm(reason): needs vLLM {TESTED_VERSIONS[0]}")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """A hook and not a fixture, so that it covers fixtures of every scope."""
+    cold = ["cold", "gpu"] if item.config.getoption("--warm") else ["cold", "gpu", "e2e", "slow"]
+    with pytest.MonkeyPatch.context() as patch:
+        if not any(map(item.get_closest_marker, cold)):
+            patch.setattr(subprocess, "Popen", item.config.stash[WARM].popen())
+        return (yield)
 
 
 def pytest_runtest_setup(item):

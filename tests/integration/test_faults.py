@@ -26,6 +26,7 @@ from tests.integration.faults import (
 from tests.integration.servers import SMALL, Servers
 from tests.toy import eventually
 
+pytestmark = pytest.mark.engine
 TRANSPORTS = ["local", "network"]
 SECRET = "correct-horse-battery"
 

@@ -17,7 +17,7 @@ from tests.conftest import OLDER_VLLM
 from tests.e2e import parity
 from tests.integration.servers import Servers
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.engine, pytest.mark.gpu]
 DEVICE = 0
 STEP_TOKENS = 256
 FLAGS = [

@@ -7,7 +7,7 @@ import pytest
 from tests.e2e import parity
 from tests.integration.servers import DBO, Servers
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.engine, pytest.mark.gpu]
 FLAGS = ["--max-model-len", 4096, "--max-num-seqs", 16, "--kv-cache-memory-bytes", "1G"]
 FLAGS += ["--gpu-memory-utilization", 0.02, "--no-enable-prefix-caching"]
 

@@ -45,6 +45,7 @@ def test_the_wheel_holds_every_source_file_and_nothing_else(clone, wheel):
 
 
 @pytest.mark.parametrize("origin", ["wheel", "git"])
+@pytest.mark.engine
 def test_an_installed_afd_serves(origin, clone, wheel, checkpoint, tmp_path, monkeypatch):
     model, venv = checkpoint("granite_moe"), tmp_path / "venv"
     monkeypatch.chdir(tmp_path)

@@ -18,7 +18,7 @@ from afdserve.vllm_plugin.command_lines import AFD
 from tests.integration.faults import Streams, settings
 from tests.integration.servers import SMALL, Servers
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.engine, pytest.mark.slow]
 RECIPE = Path(__file__).parents[2] / "docs" / "connectors.md"
 CLONE_NEWNET = 0x40000000
 

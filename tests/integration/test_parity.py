@@ -10,6 +10,8 @@ import pytest
 from tests.e2e import parity
 from tests.integration.servers import DBO, SMALL, Servers
 
+pytestmark = pytest.mark.engine
+
 
 @pytest.fixture
 def servers():

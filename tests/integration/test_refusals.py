@@ -112,6 +112,7 @@ def refusal(model, *flags):
         return child.describe_exit(), servers.logged("Loading safetensors")
 
 
+@pytest.mark.engine
 def test_a_model_whose_experts_escape_the_seam(tmp_path):
     if OLDER_VLLM:
         flags, how = [], "its own DbrxExperts"
@@ -139,11 +140,13 @@ def test_a_model_whose_experts_escape_the_seam(tmp_path):
         (["--max-model-len", "99999"], "greater than the derived max_model_len"),
     ],
 )
+@pytest.mark.engine
 def test_what_vllm_refuses_ends_in_one_line(checkpoint, flags, says):
     error, loaded = refusal(checkpoint("mixtral"), *flags)
     assert says in error and "Traceback" not in error and not loaded
 
 
+@pytest.mark.engine
 def test_a_checkpoint_that_lacks_one_expert(checkpoint, tmp_path):
     folder = shutil.copytree(checkpoint("mixtral"), tmp_path / "model")
     weights = load_file(folder / "model.safetensors")

@@ -6,11 +6,13 @@ import signal
 
 import openai
 import psutil
+import pytest
 
 from tests.e2e import parity
 from tests.integration.faults import samples
 from tests.integration.servers import Servers
 
+pytestmark = [pytest.mark.engine, pytest.mark.cold]
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 EXPERT_BYTES = 24 * 32 * 3 * 1024 * 512 * 2
 

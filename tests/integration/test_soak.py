@@ -158,6 +158,7 @@ def one_round(experts, steady, model, wanted, number):
 
 @pytest.mark.slow
 @pytest.mark.timeout(SECONDS + 2400)
+@pytest.mark.engine
 def test_nothing_grows_under_overload_cancellation_and_ranks_that_come_and_go(checkpoint):
     model = checkpoint("qwen3_moe")
     with Servers() as experts, Attention() as near, Attention() as far:

@@ -10,6 +10,7 @@ from tests.integration.servers import DBO, SMALL, Servers
 from tests.integration.variants import with_draft_layer
 
 pytestmark = [
+    pytest.mark.engine,
     pytest.mark.slow,
     pytest.mark.timeout(1200),
     pytest.mark.older_vllm("later ones do not speculate without Triton"),

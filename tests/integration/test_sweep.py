@@ -46,6 +46,7 @@ def test_a_refusal_is_told_from_a_crash(tmp_path):
         assert caught.value.refusal == refusal
 
 
+@pytest.mark.engine
 def test_models_that_load_or_route_their_own_way_match(tmp_path):
     names = ["GptOssForCausalLM", "MiniMaxM2ForCausalLM", "Ernie4_5_MoeForCausalLM"]
     names += ["OlmoeForCausalLM"] * (not OLDER_VLLM)  # Served by the Transformers back end.

@@ -9,6 +9,7 @@ from afdserve import doctor
 from afdserve.launch import supervisor
 from afdserve.monitor.status import Status
 from tests.e2e import cache, launches, process_utils, ranks, runner, trial
+from tests.worker_ports import keep_to_own_ports
 
 
 def read_status(config):
@@ -27,4 +28,5 @@ supervisor.STRAGGLER_S = 0.2
 trial.HEARTBEAT_LAG_S, trial.SETTLE_S = 0.05, 0.4
 
 if __name__ == "__main__":
+    keep_to_own_ports()
     sys.exit(runner.main())
