@@ -118,6 +118,8 @@ def cpu_environment(*, beside_accelerators: bool, ranks: int = 1) -> dict[str, s
     environment = {
         FORCE_CPU: KEEP_DTYPE if beside_accelerators else "1",
         "CUDA_VISIBLE_DEVICES": "-1",
+        # Or importing vLLM's quantisation starts two more interpreters, to build GPU kernels.
+        "HUMMING_DISABLE_PARALLEL_BUILD": "1",
         # A forked engine need not import vLLM again, which is most of a small model's start-up.
         START_METHOD: os.environ.get(START_METHOD, "fork"),
         **cpu_tuning(),
