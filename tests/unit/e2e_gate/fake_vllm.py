@@ -27,7 +27,7 @@ args, _ = parser.parse_known_args()
 afd = args.additional_config.get("afd", {})
 role, state = afd.get("role", "baseline"), Path(os.environ["FAKE_STATE"])
 served = state / f"served-{afd.get('port')}"
-stopping = threading.Event()
+stop_signals = []  # Not an Event: a handler that sets one can deadlock the thread that waits on it.
 
 
 def faulty(name):
@@ -110,7 +110,7 @@ def publish(ranks):
     path.with_suffix(".new").replace(path)
 
 
-signal.signal(signal.SIGTERM, lambda *_: stopping.set())
+signal.signal(signal.SIGTERM, lambda number, _: stop_signals.append(number))
 note("start")
 if faulty("dies-starting"):
     sys.exit("no such kernel")
@@ -121,7 +121,8 @@ publish(ranks)
 threading.Thread(
     target=Server(("127.0.0.1", args.port), Handler).serve_forever, daemon=True
 ).start()
-while not stopping.wait(0.02):
+while not stop_signals:
+    time.sleep(0.02)
     ranks = [rank if rank.poll() is None else sleeper() for rank in ranks]  # As the real one does.
     publish(ranks)
 note("stop")
