@@ -1,3 +1,4 @@
+import contextlib
 import os
 import subprocess
 from importlib.metadata import version
@@ -5,12 +6,16 @@ from importlib.metadata import version
 import pytest
 from hypothesis import settings
 
+from afdserve.devices import START_METHOD
 from afdserve.vllm_plugin.compat import TESTED_VERSIONS
-from tests.warm.client import OwnedWarmProcesses
+from tests.warm.client import WarmingPopen, shared_folder
 from tests.worker_ports import keep_to_own_ports
 
 os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")
 os.environ.pop("AFD_TOKEN", None)
+# Neither idle threads that spin nor builds of GPU kernels on import may take the tests' cores.
+os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+os.environ.setdefault("HUMMING_DISABLE_PARALLEL_BUILD", "1")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -19,9 +24,6 @@ settings.load_profile("seeded")
 OLDER_VLLM = version("vllm").startswith(TESTED_VERSIONS[0])
 # vllm-ascend exists only for that one.
 collect_ignore = [] if OLDER_VLLM else ["unit/ascend/test_plugin_on_stand_in.py"]
-
-
-WARM = pytest.StashKey[OwnedWarmProcesses]()
 
 
 def pytest_addoption(parser):
@@ -34,8 +36,9 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     keep_to_own_ports()
-    config.stash[WARM] = OwnedWarmProcesses()
-    config.add_cleanup(config.stash[WARM].close)
+    stack = contextlib.ExitStack()
+    config.add_cleanup(stack.close)
+    stack.enter_context(shared_folder())
     config.addinivalue_line("markers", f"older_vllm(reason): needs vLLM {TESTED_VERSIONS[0]}")
 
 
@@ -44,8 +47,9 @@ def pytest_runtest_protocol(item):
     """A hook and not a fixture, so that it covers fixtures of every scope."""
     cold = ["cold", "gpu"] if item.config.getoption("--warm") else ["cold", "gpu", "e2e", "slow"]
     with pytest.MonkeyPatch.context() as patch:
+        patch.delenv(START_METHOD, raising=False)  # vLLM sets it in tests that build a config.
         if not any(map(item.get_closest_marker, cold)):
-            patch.setattr(subprocess, "Popen", item.config.stash[WARM].popen())
+            patch.setattr(subprocess, "Popen", WarmingPopen)
         return (yield)
 
 

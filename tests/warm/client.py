@@ -1,6 +1,7 @@
 """A `subprocess.Popen` that asks a warm process for a fork where it can."""
 
 import contextlib
+import fcntl
 import hashlib
 import inspect
 import json
@@ -9,73 +10,63 @@ import socket
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 from pathlib import Path
 
 from tests.warm.programs import READ_ON_IMPORT, preload_for
 
 ROOT = Path(__file__).parents[2]
+FOLDER = "AFD_TEST_WARM_FOLDER"
 TIMEOUT_S = 400
 ColdPopen = subprocess.Popen
+_warm_processes = []
 
 
-class WarmProcesses:
-    """The warm processes that listen in `folder`. Forks use them, but start no more."""
-
-    def __init__(self, folder):
-        self.folder = folder
-
-    def _path(self, preload, env):
-        key = repr([preload, *map(env.get, READ_ON_IMPORT)])
-        return os.path.join(self.folder, hashlib.sha256(key.encode()).hexdigest()[:12])
-
-    def address(self, preload, env):
-        path = self._path(preload, env)
-        return path if os.path.exists(path) else None
-
-    def popen(self):
-        """The class to put in place of `subprocess.Popen`."""
-        return type("Popen", (ForkingPopen,), {"warm": self})
+@contextlib.contextmanager
+def shared_folder():
+    """Where a run's warm processes listen. They end with the first process that enters this."""
+    if FOLDER in os.environ:
+        yield
+        return
+    with tempfile.TemporaryDirectory(prefix="afd-warm-", suffix=f"-{os.getpid()}") as folder:
+        os.environ[FOLDER] = folder
+        yield
+        del os.environ[FOLDER]
 
 
-class OwnedWarmProcesses(WarmProcesses, contextlib.ExitStack):
-    """Starts each when it is first needed. They end with this context, or with this process."""
-
-    def __init__(self):
-        contextlib.ExitStack.__init__(self)
-        super().__init__(self.enter_context(tempfile.TemporaryDirectory(prefix="afd-warm-")))
-        self._lock = threading.Lock()
-
-    def address(self, preload, env):
-        path = self._path(preload, env)
-        with self._lock:
-            if not os.path.exists(path):
-                self._start(preload, env, path)
-        return path
-
-    def _start(self, preload, env, path):
-        inherited = {**os.environ, **{name: env.get(name) for name in READ_ON_IMPORT}}
-        room = " " * 65536  # For each fork's own command line and environment.
-        with socket.socket(type=socket.SOCK_SEQPACKET, family=socket.AF_UNIX) as listener:
-            listener.bind(path)
-            listener.listen()
-            process = ColdPopen(
-                [sys.executable, "-um", "tests.warm.server", preload, str(listener.fileno()), room],
-                env={k: v for k, v in inherited.items() if v is not None} | {"WARM_ROOM": room},
-                cwd=ROOT,
-                stdin=subprocess.PIPE,
-                pass_fds=[listener.fileno()],
-                start_new_session=True,
-            )
-        self.callback(process.communicate, timeout=60)
-        self.callback(process.kill)
+def _start_warm_process(preload, env, address):
+    room = " " * 65536  # For each fork's own command line and environment.
+    inherited = {**os.environ, **{name: env.get(name) for name in READ_ON_IMPORT}, "ROOM": room}
+    owner = os.environ[FOLDER].rpartition("-")[2]
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
+        listener.bind(address)
+        listener.listen()
+        return ColdPopen(
+            [sys.executable, "-um", "tests.warm.server", preload, owner, room],
+            env={name: value for name, value in inherited.items() if value is not None},
+            cwd=ROOT,
+            stdin=listener,
+            start_new_session=True,
+        )
 
 
 class ForkingPopen(ColdPopen):
-    warm: WarmProcesses
+    """Uses the warm processes that there are. One that it started would count as a leak."""
+
     _line = None
     """The connection on which a fork's pid and then its exit status arrive."""
+
+    def _find(self, preload, env):
+        key = repr([preload, *map(env.get, READ_ON_IMPORT)])
+        address = os.path.join(os.environ[FOLDER], hashlib.sha256(key.encode()).hexdigest()[:12])
+        with open(f"{address}.lock", "w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not os.path.exists(address):
+                self._missing(preload, env, address)
+            return address if os.path.exists(address) else None
+
+    def _missing(self, preload, env, address):
+        pass
 
     def _execute_child(self, *arguments):
         given = inspect.signature(super()._execute_child).bind(*arguments).arguments
@@ -85,7 +76,7 @@ class ForkingPopen(ColdPopen):
         command = [os.fsdecode(word) for word in given["args"]]
         env = dict(os.environ if given["env"] is None else given["env"])
         preload = preload_for(command, env)
-        if not (address := preload and self.warm.address(preload, env)):
+        if not (address := preload and self._find(preload, env)):
             return super()._execute_child(*arguments)
 
         request = {"command": command, "env": env, "session": given["start_new_session"]}
@@ -119,3 +110,10 @@ class ForkingPopen(ColdPopen):
                 raise subprocess.TimeoutExpired(self.args, timeout or TIMEOUT_S)
             time.sleep(0.01)
         return self.returncode
+
+
+class WarmingPopen(ForkingPopen):
+    """Also starts each warm process when it is first needed."""
+
+    def _missing(self, preload, env, address):
+        _warm_processes.append(_start_warm_process(preload, env, address))

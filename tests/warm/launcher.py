@@ -1,6 +1,6 @@
-"""Runs a Python command in this process, with the warm processes in FOLDER for what it starts.
+"""Runs a Python command in this process, and forks what it starts from warm processes.
 
-python -m tests.warm.launcher FOLDER {-m MODULE | -c CODE} [ARGUMENT ...]
+python -m tests.warm.launcher {-m MODULE | -c CODE} [ARGUMENT ...]
 """
 
 import os
@@ -8,18 +8,18 @@ import runpy
 import subprocess
 import sys
 
-from tests.warm.client import ROOT, WarmProcesses
+from tests.warm.client import ROOT, ForkingPopen
 from tests.warm.programs import preload_for
 
 
-def run(folder, option, program, *arguments):
+def run(option, program, *arguments):
     def execv(path, command, real=os.execv):
         """A real exec, after which children are still forked."""
         if preload_for(list(command), os.environ) and os.getcwd() == str(ROOT):
-            command = [path, "-m", "tests.warm.launcher", folder, *command[1:]]
+            command = [path, "-m", "tests.warm.launcher", *command[1:]]
         real(path, command)
 
-    subprocess.Popen, os.execv = WarmProcesses(folder).popen(), execv
+    subprocess.Popen, os.execv = ForkingPopen, execv
     sys.argv = [option, *arguments]
     if option == "-m":
         sys.modules.pop(program, None)

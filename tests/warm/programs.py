@@ -43,6 +43,6 @@ def preload_for(command, env):
     """A key of PRELOADS, or None if `command` needs a new interpreter."""
     if command[:2] not in ([sys.executable, "-m"], [sys.executable, "-c"]):
         return None
-    if env.get(FORCE_CPU) == "1":
+    if env.get(FORCE_CPU) == "1" and "VLLM_PLUGINS" in env:
         return "vllm"
     return "torch" if command[2] in TORCH_PROGRAMS else None

@@ -1,6 +1,6 @@
-"""The warm process: imports once, then forks for each request until its standard input closes.
+"""The warm process: imports once, then forks for each request until the process OWNER ends.
 
-python -m tests.warm.server PRELOAD LISTENING_DESCRIPTOR ROOM
+python -m tests.warm.server PRELOAD OWNER ROOM   with a listening socket as standard input
 """
 
 import contextlib
@@ -19,16 +19,17 @@ from tests.warm import launcher
 from tests.warm.programs import PRELOADS
 
 
-def _next_fork(listener):
+def _next_fork(listener, owner):
     """Returns only in a fork, with its connection, its request and its three streams."""
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    while sys.stdin not in select.select([sys.stdin, listener], [], [])[0]:
+    while owner not in select.select([owner, listener], [], [])[0]:
         line, _ = listener.accept()
         if os.fork():
             line.close()
             continue
         # This process stays as the fork's parent, to report how it ends.
         listener.close()
+        os.close(owner)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         request, streams, _, _ = socket.recv_fds(line, 1 << 20, 3)
         if not (pid := os.fork()):
@@ -52,8 +53,8 @@ def _show_in_proc(command, env):
 
 
 def main():
-    preload, listener = sys.argv[1], socket.socket(fileno=int(sys.argv[2]))
-    folder, before = os.path.dirname(listener.getsockname()), dict(os.environ)
+    preload, owner = sys.argv[1], os.pidfd_open(int(sys.argv[2]))
+    listener, before = socket.socket(fileno=os.dup(0)), dict(os.environ)
     gc.disable()
     for name in PRELOADS[preload]:
         importlib.import_module(name)
@@ -61,7 +62,7 @@ def main():
     gc.enable()
     set_by_imports = dict(os.environ.items() - before.items())
 
-    line, request, streams = _next_fork(listener)
+    line, request, streams = _next_fork(listener, owner)
     if request["session"]:
         os.setsid()
     for number, stream in enumerate(streams):
@@ -74,7 +75,7 @@ def main():
     os.environ.update(set_by_imports | request["env"])
     with line:
         line.send(b"%d" % os.getpid())
-    launcher.run(folder, *request["command"][1:])
+    launcher.run(*request["command"][1:])
 
 
 if __name__ == "__main__":
