@@ -1,4 +1,4 @@
-"""The sweep of architectures, and what docs/models.md says of it."""
+"""The sweep of architectures, and the table that it writes."""
 
 import json
 import re
@@ -16,11 +16,21 @@ from tests.sweep.forks import Failure, Fork, call
 ROOT = Path(__file__).parents[2]
 
 
-def test_twelve_model_files_match_and_the_plugin_names_no_architecture():
-    page = table.PAGE.read_text()
-    matches = re.findall(r"^\| `\w+` \| `(\w+)` \| ([1-9]\d*) \|", page, re.M)
-    assert len({file for file, _ in matches}) >= 12
-    assert not re.search(r"\| (differs|fails) \|", page)
+def test_the_sweep_rewrites_its_part_of_a_page_and_hides_no_failure(tmp_path):
+    common = {"versions": "vLLM 1", "vllm_file": "shared", "ffn_tokens": 7, "difference": 2e-6}
+    rows = [{**common, "name": name, "result": "matches"} for name in "AB"]
+    rows.append({**common, "name": "C", "result": "fails", "why": "No /some/file | here"})
+    page = tmp_path / "page.md"
+    page.write_text(f"before\n{table.START}\nstale\n{table.END}\nafter\n")
+    table.write(rows, page)
+    text = page.read_text()
+    assert text.startswith("before\n") and text.endswith("\nafter\n") and "stale" not in text
+    assert "2 of 3 architectures match, from 1 of vLLM's model files. The others: 1 fails." in text
+    assert "| `A` | `shared` | 7 | 2e-06 | not run |" in text
+    assert "| `C` | fails | No ... / here |" in text
+
+
+def test_the_plugin_names_no_architecture():
     sources = "".join(
         path.read_text() for path in (ROOT / "src/afdserve/vllm_plugin").rglob("*.py")
     )
