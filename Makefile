@@ -8,8 +8,12 @@ VENV := .venv$(SUFFIX)
 PINS := constraints$(SUFFIX).txt
 BIN := $(VENV)/bin
 UV := $(BIN)/uv
+# Without bytecode, every vLLM process takes several times as long to start.
+export UV_COMPILE_BYTECODE ?= 1
+# More than two cores can run, since many tests wait. Each worker has to import vLLM.
+WORKERS ?= 4
 
-.PHONY: serve install lint test test-all parity e2e pins
+.PHONY: serve install lint check test test-all parity e2e pins
 
 serve: install
 	exec $(BIN)/afd serve $(MODEL) $(FLAGS)
@@ -25,13 +29,12 @@ $(UV):
 $(PINS):
 	@echo "There are no pins for vLLM $(VLLM). Write them with: make pins VLLM=$(VLLM)" >&2; exit 1
 
-# Without bytecode, every vLLM process takes several times as long to start.
 $(VENV)/.installed: pyproject.toml $(PINS) | $(UV)
-	$(UV) pip install --python $(VENV) --compile-bytecode -c $(PINS) -e '.[dev]'
+	$(UV) pip install --python $(VENV) -c $(PINS) -e '.[dev]'
 	@touch $@
 
 $(VENV)/.e2e: $(VENV)/.installed
-	$(UV) pip install --python $(VENV) --compile-bytecode -c $(PINS) -e '.[dev,e2e]'
+	$(UV) pip install --python $(VENV) -c $(PINS) -e '.[dev,e2e]'
 	@touch $@
 
 lint: install
@@ -39,16 +42,19 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-test: lint
-	$(BIN)/pytest tests/unit tests/integration
-	AFD_E2E_BACKEND=cpu AFD_E2E_SIZE=mini $(BIN)/pytest \
+check: lint
+	$(BIN)/pytest -m 'not engine' -n $(WORKERS) --dist loadfile tests/unit tests/integration
+
+test: check
+	$(BIN)/pytest -m engine tests/unit tests/integration
+	AFD_E2E_BACKEND=cpu AFD_E2E_SIZE=mini $(BIN)/pytest --warm \
 		'tests/e2e/models/granite_moe/test_granite_moe.py::test_granite_moe[afd-graph-dbo]'
 
 test-all: $(VENV)/.e2e test
 	$(BIN)/pytest -m slow tests/unit tests/integration
 
 parity: install
-	$(BIN)/pytest tests/integration/test_parity.py -k test_one_rank_of_each_kind -m slow
+	$(BIN)/pytest --warm tests/integration/test_parity.py -k test_one_rank_of_each_kind -m slow
 
 e2e: $(VENV)/.e2e
 	$(BIN)/pytest -m gate tests/e2e
