@@ -6,7 +6,7 @@ from importlib.metadata import version
 import pytest
 from hypothesis import settings
 
-from afdserve.devices import START_METHOD
+from afdserve.backends.devices import START_METHOD
 from afdserve.vllm_plugin.compat import TESTED_VERSIONS
 from tests.warm.client import WarmingPopen, shared_folder
 from tests.worker_ports import keep_to_own_ports

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from afdserve import cli
-from afdserve.bench import experts, timing
-from afdserve.bench.defaults import CPU_MODEL
+from afdserve.bench import experts
+from afdserve.bench.defaults import CPU_MODEL, DEFAULTS
 from afdserve.bench.senders import served_seconds
 from afdserve.cli import bench as command
 from afdserve.plan.profile import read_profile
@@ -23,7 +23,7 @@ TINY = CPU_MODEL | {"hidden_size": 64, "moe_intermediate_size": 32, "num_hidden_
 def bench(tmp_path, capfd, monkeypatch):
     """Runs `afd bench KIND MODEL FLAGS`, and returns its status, output and errors."""
     monkeypatch.setenv("AFD_FORCE_CPU", "1")
-    monkeypatch.setattr(timing, "CPU_VALUES", 1 << 16)
+    monkeypatch.setitem(DEFAULTS, "cpu", DEFAULTS["cpu"]._replace(read_floats=1 << 16))
     (tmp_path / "config.json").write_text(json.dumps(TINY))
 
     def run(line):

@@ -2,8 +2,8 @@
 
 import sys
 
-from afdserve.devices import FORCE_CPU
-from afdserve.exchange import relay
+from afdserve.backends.devices import FORCE_CPU
+from afdserve.exchange.transports.network import relay
 
 TORCH_PROGRAMS = ("tests.toy", relay.PROGRAM)
 PRELOADS = {
