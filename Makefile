@@ -43,15 +43,15 @@ lint: install
 	$(BIN)/mypy
 
 check: lint
-	$(BIN)/pytest -m 'not engine' -n $(WORKERS) --dist loadfile tests/unit tests/integration
+	$(BIN)/pytest -m 'not engine' -n $(WORKERS) --dist loadfile --ignore tests/e2e
 
 test: check
-	$(BIN)/pytest -m engine tests/unit tests/integration
+	$(BIN)/pytest -m engine --ignore tests/e2e
 	AFD_E2E_BACKEND=cpu AFD_E2E_SIZE=mini $(BIN)/pytest --warm \
 		'tests/e2e/models/granite_moe/test_granite_moe.py::test_granite_moe[afd-graph-dbo]'
 
 test-all: $(VENV)/.e2e test
-	$(BIN)/pytest -m slow tests/unit tests/integration
+	$(BIN)/pytest -m slow --ignore tests/e2e
 
 parity: install
 	$(BIN)/pytest --warm tests/integration/test_parity.py -k test_one_rank_of_each_kind -m slow

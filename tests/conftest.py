@@ -23,7 +23,7 @@ settings.load_profile("seeded")
 
 OLDER_VLLM = version("vllm").startswith(TESTED_VERSIONS[0])
 # vllm-ascend exists only for that one.
-collect_ignore = [] if OLDER_VLLM else ["unit/ascend/test_plugin_on_stand_in.py"]
+collect_ignore = [] if OLDER_VLLM else ["backends/ascend/test_plugin_on_stand_in.py"]
 
 
 def pytest_addoption(parser):

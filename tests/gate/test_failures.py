@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from tests.unit.e2e_gate.conftest import FAKE_GATE
+from tests.gate.conftest import FAKE_GATE
 
 NODE = "tests/e2e/models/qwen3_moe/test_qwen3_moe.py::test_qwen3_moe[afd-eager]"
 PYTEST = (NODE, "-p", FAKE_GATE, "-p", "no:cacheprovider", "-p", "no:hypothesispytest")

@@ -5,7 +5,7 @@ import torch
 
 from afdserve.backends import backend_of
 from afdserve.backends.cuda import HOPPER
-from tests.unit import fused_cases
+from tests.experts import fused_cases
 
 pytestmark = pytest.mark.gpu
 GPU = torch.device("cuda", 0)

@@ -3,7 +3,7 @@ import types
 
 import pytest
 
-from tests.unit.ascend import stand_in_torch_npu
+from tests.backends.ascend import stand_in_torch_npu
 
 IMPORTERS = ("afdserve.backends.npu.hccl", "afdserve.experts.npu")
 

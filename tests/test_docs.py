@@ -13,7 +13,7 @@ from afdserve.monitor.metrics import Scrape, attention_metrics, ffn_metrics
 from afdserve.monitor.status_table import slow_side
 from tests.toy import Deployment, assert_answers, eventually
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 

@@ -50,7 +50,8 @@ def test_pytest_collects_the_table_and_the_marker_selects_the_gate(collected):
 
 
 def test_scenarios_run_only_when_asked_for():
-    assert collect("tests", "--ignore", "tests/unit", "--ignore", "tests/integration") == set()
+    others = [path for path in (ROOT / "tests").iterdir() if path.name != "e2e"]
+    assert collect("tests", *(f"--ignore={path}" for path in others)) == set()
 
 
 @both

@@ -13,7 +13,7 @@ import pytest
 
 from tests.e2e.settings import ROOT, VARIABLES
 
-FAKE_GATE = "tests.unit.e2e_gate.fake_gate"
+FAKE_GATE = "tests.gate.fake_gate"
 
 
 @pytest.fixture

@@ -21,7 +21,7 @@ from afdserve.exchange.transports.local.ffn_end import MappedLane
 from afdserve.ffn.cuda_executor import CudaExecutor
 from afdserve.placement import Placement
 from tests import toy
-from tests.unit import fused_cases
+from tests.experts import fused_cases
 
 HELD = [(4, 0, 2), (1, 3, 5, 6)]
 

@@ -21,7 +21,7 @@ from afdserve.vllm_plugin.devices import npu as ascend
 from afdserve.vllm_plugin.ffn.shard import ShardExperts
 from afdserve.vllm_plugin.seam import RemoteExperts, Seam, replace_routed_experts
 from tests import toy
-from tests.unit.ascend import stand_in_vllm_ascend
+from tests.backends.ascend import stand_in_vllm_ascend
 
 
 @pytest.fixture

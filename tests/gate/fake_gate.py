@@ -18,7 +18,7 @@ def read_status(config):
 
 
 launches.VLLM = (sys.executable, "-S", str(Path(__file__).with_name("fake_vllm.py")))
-cache.CHECKPOINTS = trial.EVALUATOR = "tests.unit.e2e_gate.fake_tools"
+cache.CHECKPOINTS = trial.EVALUATOR = "tests.gate.fake_tools"
 ranks.read_status = read_status
 installed = doctor.installed
 doctor.installed = lambda *names: installed(*names) or "0"  # The fake evaluator needs no lm-eval.
