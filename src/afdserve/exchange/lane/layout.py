@@ -39,10 +39,11 @@ NO_SLOT = -1
 FAULT_AT = 0
 REQUEST_AT = 128
 STAMP_AT = REQUEST_AT + 8 * MAX_FFN_RANKS
-ROUTE_AT = STAMP_AT + 8 * MAX_FFN_RANKS
-HOLDS_AT = ROUTE_AT + 2 * 4 * MAX_FFN_RANKS
-FOLLOWS_AT = HOLDS_AT + 4 * MAX_FFN_RANKS
-WAKE_AT = FOLLOWS_AT + 4 * MAX_FFN_RANKS
+WAKE_AT = STAMP_AT + 8 * MAX_FFN_RANKS
+HOLDS_AT = WAKE_AT + 4 * MAX_FFN_RANKS
+# The words above, which a GPU uses, share a page. Only hosts use those below.
+ROUTE_AT = HOLDS_AT + 4 * MAX_FFN_RANKS
+FOLLOWS_AT = ROUTE_AT + 2 * 4 * MAX_FFN_RANKS
 ROUTING_AT = 8192
 
 
@@ -106,12 +107,12 @@ class LaneMemory:
         view = control.view
         self.fault = view[FAULT_AT : FAULT_AT + 4].cast("i")
         self.request = view[REQUEST_AT:STAMP_AT].cast("q")
-        self.stamp = view[STAMP_AT:ROUTE_AT].cast("q")
-        routes = view[ROUTE_AT:HOLDS_AT].cast("i")
+        self.stamp = view[STAMP_AT:WAKE_AT].cast("q")
+        self.wake = view[WAKE_AT:HOLDS_AT].cast("i")
+        self.holds = view[HOLDS_AT:ROUTE_AT].cast("i")
+        routes = view[ROUTE_AT:FOLLOWS_AT].cast("i")
         self.route = routes[:MAX_FFN_RANKS], routes[MAX_FFN_RANKS:]
-        self.holds = view[HOLDS_AT:FOLLOWS_AT].cast("i")
-        self.follows = view[FOLLOWS_AT:WAKE_AT].cast("i")
-        self.wake = view[WAKE_AT : WAKE_AT + 4 * MAX_FFN_RANKS].cast("i")
+        self.follows = view[FOLLOWS_AT : FOLLOWS_AT + 4 * MAX_FFN_RANKS].cast("i")
 
     @staticmethod
     def control_bytes(identity: Identity, tokens: int) -> int:

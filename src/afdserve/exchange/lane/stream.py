@@ -105,7 +105,9 @@ def _choose_slots(  # type: ignore[no-untyped-def]
     shards = tl.load(holds + slots, slots < SLOTS, other=-1, volatile=True)
     asked = tl.load(state + CHOSEN + shard, shard < SHARDS, other=0) != 0
     answered = tl.where(stamps == tl.load(state + LAST_REQUEST), shards, -1)
-    slot = tl.max(tl.where(answered[None, :] == shard[:, None], slots[None, :], -1), axis=1)
+    slot = tl.full([BLOCK_SHARDS], -1, tl.int32)
+    for own in tl.static_range(SHARDS):  # A broadcast would repeat the loads from the host.
+        slot = tl.where(shard == own, tl.max(tl.where(answered == own, slots, -1)), slot)
     missing = tl.max((asked & (slot < 0)).to(tl.int32))
     tl.store(state + CHOSEN + shard, tl.where(asked, slot, -1), shard < SHARDS)
     tl.store(fault, 1, missing != 0)
