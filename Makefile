@@ -10,10 +10,12 @@ BIN := $(VENV)/bin
 UV := $(BIN)/uv
 # Without bytecode, every vLLM process takes several times as long to start.
 export UV_COMPILE_BYTECODE ?= 1
-# More than two cores can run, since many tests wait. Each worker has to import vLLM.
-WORKERS ?= 4
+# More workers than cores, since many tests wait.
+WORKERS ?= 3
+# These folders import vLLM, which would cost every worker ten seconds.
+WITH_VLLM := tests/backends tests/integration tests/vllm_plugin
 
-.PHONY: serve install lint check test test-all parity e2e pins
+.PHONY: serve install lint check check-core check-plugin test test-all parity e2e pins
 
 serve: install
 	exec $(BIN)/afd serve $(MODEL) $(FLAGS)
@@ -42,8 +44,15 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-check: lint
-	$(BIN)/pytest -m 'not engine' -n $(WORKERS) --dist loadfile --ignore tests/e2e
+check: install
+	@$(MAKE) --no-print-directory --jobs 3 --output-sync lint check-core check-plugin
+
+check-core: install
+	$(BIN)/pytest -q -m 'not engine' -n $(WORKERS) --dist loadfile \
+		$(addprefix --ignore ,tests/e2e $(WITH_VLLM))
+
+check-plugin: install
+	$(BIN)/pytest -q -m 'not engine' $(WITH_VLLM)
 
 test: check
 	$(BIN)/pytest -m engine --ignore tests/e2e

@@ -4,8 +4,10 @@ import os
 
 from afdserve import ports
 
+SHARES = 8
+
 
 def keep_to_own_ports():
-    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
-    workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
-    ports.BLOCK_STARTS = ports.BLOCK_STARTS[worker % workers :: workers]
+    """A run without workers has a share too, since `make check` starts one beside them."""
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw-1").removeprefix("gw")) + 1
+    ports.BLOCK_STARTS = ports.BLOCK_STARTS[worker % SHARES :: SHARES]

@@ -251,8 +251,8 @@ def a_slot_keeps_its_stamp_when_it_changes_shard(patch):
     "plant",
     [
         stamps_are_compared_by_layer,
-        a_late_answer_is_stamped_with_the_current_request,
-        a_slot_keeps_its_stamp_when_it_changes_shard,
+        pytest.param(a_late_answer_is_stamped_with_the_current_request, marks=pytest.mark.slow),
+        pytest.param(a_slot_keeps_its_stamp_when_it_changes_shard, marks=pytest.mark.slow),
     ],
 )
 def test_a_planted_fencing_bug_is_found(plant, monkeypatch):

@@ -6,11 +6,12 @@ It is a process of its own because Triton chooses the interpreter as kernels are
 import ctypes
 
 import torch
+import triton.language as tl
 from triton.runtime import interpreter
 
 from afdserve.backends.cpu import CpuBackend
 from afdserve.config import ConnectorSettings
-from afdserve.exchange.lane import layout
+from afdserve.exchange.lane import layout, stream
 from afdserve.exchange.lane.base import LaneContext, Routed
 from afdserve.exchange.lane.doorbell import Doorbell
 from afdserve.exchange.lane.layout import LaneMemory
@@ -110,6 +111,7 @@ def check_skipped_shards(executors, lane):
 
 
 def main():
+    stream.ROUTING_BLOCK = tl.constexpr(8)  # So that a request takes several.
     check_fused_experts()
     executors = [executor(held) for held in HELD]
     one, other = InterpretedLane(), InterpretedLane()

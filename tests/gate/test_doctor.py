@@ -7,9 +7,11 @@ import sys
 import pytest
 
 from afdserve import doctor
+from afdserve.backends import hardware
 from afdserve.backends.devices import Accelerators
 from afdserve.backends.hardware import Hardware
-from afdserve.doctor import GIB, Needs, host, sources
+from afdserve.cli import doctor as doctor_command
+from afdserve.doctor import GIB, Needs, sources
 from afdserve.errors import ConfigError
 from afdserve.ports import free_ports
 
@@ -17,7 +19,7 @@ from afdserve.ports import free_ports
 @pytest.fixture
 def two_gpus(monkeypatch):
     monkeypatch.setattr(doctor, "find_accelerators", lambda: Accelerators("gpu", 2))
-    monkeypatch.setattr(host, "_gpu", lambda index: Hardware("a card", 40 * GIB))
+    monkeypatch.setattr(hardware, "_gpu", lambda index: Hardware("a card", 40 * GIB))
 
 
 @pytest.fixture
@@ -42,14 +44,14 @@ def problems(*arguments, **needs):
 
 def command(*arguments):
     parser = argparse.ArgumentParser()
-    doctor.add_arguments(parser)
-    return doctor.run(parser.parse_args(arguments))
+    doctor_command.add_arguments(parser)
+    return doctor_command.run(parser.parse_args(arguments), [])
 
 
 def test_all_problems_are_listed_at_once_with_their_fixes(two_gpus, monkeypatch, closed_url):
     monkeypatch.setenv("HF_ENDPOINT", closed_url)
     monkeypatch.delenv("HF_HUB_OFFLINE")
-    for module in (doctor, host):
+    for module in (doctor, doctor_command, hardware):
         monkeypatch.setattr(module, "installed", lambda *names: None)
     with socket.create_server(("127.0.0.1", 0)) as taken:
         ports = [(taken.getsockname()[1], "--afd-port")]

@@ -5,6 +5,7 @@ import pytest
 from tests.e2e import parity
 from tests.integration.servers import SMALL, Servers
 
+pytestmark = pytest.mark.engine
 DP = ["--data-parallel-size", "2", "--api-server-count", "1"]
 TP = ["--tensor-parallel-size", "2"]
 EP = ["--enable-expert-parallel"]

@@ -16,6 +16,7 @@ def post(servers, path, **body):
         return json.load(reply)
 
 
+@pytest.mark.engine
 @pytest.mark.slow
 def test_tensor_parallel_workers_stay_in_step_after_refusals(checkpoint, monkeypatch):
     monkeypatch.setenv("VLLM_SERVER_DEV_MODE", "1")
