@@ -51,7 +51,7 @@ def command(*arguments):
 def test_all_problems_are_listed_at_once_with_their_fixes(two_gpus, monkeypatch, closed_url):
     monkeypatch.setenv("HF_ENDPOINT", closed_url)
     monkeypatch.delenv("HF_HUB_OFFLINE")
-    for module in (doctor, doctor_command, hardware):
+    for module in (doctor, hardware):
         monkeypatch.setattr(module, "installed", lambda *names: None)
     with socket.create_server(("127.0.0.1", 0)) as taken:
         ports = [(taken.getsockname()[1], "--afd-port")]
