@@ -163,7 +163,7 @@ def test_a_rank_that_returns_with_other_weights_is_refused_and_the_request_fails
 
 
 def test_a_rank_that_keeps_returning_without_answering_does_not_hold_a_request(monkeypatch):
-    def broken(inbox):
+    def broken(lane):
         raise OSError("the lane cannot be read")
 
     with Deployment(recovery_timeout_s=1) as d:

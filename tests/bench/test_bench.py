@@ -60,7 +60,7 @@ def test_ffn_drives_a_real_rank(bench):
 
 
 def test_a_batch_is_timed_from_its_last_request_or_the_batch_before():
-    # (lane, layer, posted, answered): the second batch was complete while the first still ran.
+    # (lane, layer, dispatched, answered): the second batch was complete while the first still ran.
     answers = [(0, 0, 1, 10), (0, 0, 6, 10), (1, 0, 7, 15), (1, 0, 8, 15), (0, 1, 20, 29)]
     assert served_seconds(answers) == 5  # The median of 4, 5 and 9.
 

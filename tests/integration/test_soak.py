@@ -150,7 +150,7 @@ def one_round(experts, steady, model, wanted, number):
         guest.child.process.send_signal(guests_end)
         eventually(lambda: not guest.child.descendants(), 60)
         wait_for_lanes(experts, [2, None])
-        # A departed rank's mirror rests for this long, and only then serves the next one.
+        # A departed rank's lane copy rests for this long, and only then serves the next one.
         time.sleep(max(started + QUARANTINE_S - time.monotonic(), 0))
     for server in steady:
         eventually(lambda s=server: s.requests("running") == s.requests("waiting") == 0)
