@@ -16,6 +16,8 @@ import torch
 from afdserve.attention.exchange import Exchange
 from afdserve.config import parse_config
 from afdserve.exchange.control.messages import Identity
+from afdserve.experts.cpu import CpuExperts
+from afdserve.experts.host_copy import HostCopy
 from afdserve.experts.reference import ExpertWeights, reference_experts
 from afdserve.ffn import loop
 from afdserve.ffn.rank import FfnRank
@@ -97,9 +99,21 @@ class Deployment(contextlib.ExitStack):
         """An FFN rank on a thread. `before` is called ahead of each computation."""
         server = FfnRank(parse_config({**self.settings, **settings}), rank)
         server.identify(identity)
-        thread = threading.Thread(
-            target=server.serve, args=(executor(server, CPU, before, held), CPU)
-        )
+        return self._serve(server, executor(server, CPU, before, held))
+
+    def sharing_ffn(self, rank=0, identity=IDENTITY, starting=lambda server: None):
+        """One that computes from a host copy, which it loads unless it can take one over."""
+        server = FfnRank(self.config, rank)
+        server.identify(identity)
+        starting(server)
+        server.took_over = server.sharing.take_over(identity) is not None
+        if not server.took_over:
+            server.sharing.copy = HostCopy.taking([weights(layer) for layer in range(LAYERS)])
+        banks = list(map(CpuExperts, server.sharing.copy.layers()))
+        return self._serve(server, ready_executor(banks, range(EXPERTS), identity, CPU))
+
+    def _serve(self, server, executor):
+        thread = threading.Thread(target=server.serve, args=(executor, CPU))
         thread.start()
         self.callback(thread.join, 10)
         self.callback(server.stop)

@@ -1,6 +1,7 @@
 """The settings under `additional_config["afd"]`; docs/configuration.md describes each."""
 
 import difflib
+import math
 import re
 from collections.abc import Callable, Collection, Mapping
 from typing import Annotated, Any, NamedTuple
@@ -45,6 +46,22 @@ class Endpoint(NamedTuple):
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
+class Room(NamedTuple):
+    """For resident experts: a share of them, or a size. With neither there is none, or `auto`."""
+
+    share: float = 0.0
+    bytes: int = 0
+    is_auto: bool = False
+
+    def __str__(self) -> str:
+        size = f"{self.bytes / 2**30:.3g}G" if self.bytes else f"{100 * self.share:g}%"
+        return "auto" if self.is_auto else size
+
+    @property
+    def is_given(self) -> bool:
+        return bool(self.share or self.bytes)
+
+
 class ConnectorSettings(msgspec.Struct, frozen=True, kw_only=True):
     lane_tokens: int = 4096
     sync_wait_ms: float | None = None
@@ -76,6 +93,7 @@ class AfdConfig(msgspec.Struct, frozen=True, kw_only=True):
     connector_extra_config: ConnectorSettings = ConnectorSettings()
     notes: tuple[str, ...] = ()
     """Warnings about the settings, for each process to log once."""
+    resident_experts: Room = Room(is_auto=True)
 
     def endpoint(self, rank: int) -> Endpoint:
         """Where FFN rank `rank` listens."""
@@ -152,6 +170,24 @@ def parse_endpoints(value: Any) -> tuple[Endpoint, ...]:
     return tuple(endpoints)
 
 
+def parse_room(value: Any) -> Room:
+    """Read `auto`, `0`, `20%` or a size. As in vLLM's flags, `12G` is GiB and `12g` is GB."""
+    text = "".join(str(value).split())
+    if text.lower() == "auto":
+        return Room(is_auto=True)
+    found = re.fullmatch(r"(\d{1,12}(?:\.\d*)?|\.\d+)(?:(%)|([kmgt])(i?b|i)?)?", text, re.I)
+    if found is None or (float(found[1]) and not found[2] and not found[3]):
+        raise ValueError("write a share such as 20%, a size such as 12G, 0 or auto")
+    number, unit, suffix = float(found[1]), found[3], (found[4] or "").lower()
+    if unit:
+        binary = "i" in suffix or (unit.isupper() and not suffix)
+        size = number * (1024 if binary else 1000) ** (1 + "kmgt".index(unit.lower()))
+        return Room(bytes=math.ceil(size))
+    if number > 100:
+        raise ValueError("a share is at most 100%")
+    return Room(share=number / 100)
+
+
 def _scalar(kind: Any, **limits: Any) -> Callable[[Any], Any]:
     checked: Any = Annotated[kind, msgspec.Meta(**limits)]
     return lambda value: msgspec.convert(
@@ -187,6 +223,7 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "compute_gate_on_attention": _scalar(bool),
     "afd_process_group_timeout_s": _SECONDS,
     "recovery_timeout_s": _SECONDS,
+    "resident_experts": parse_room,
     EXTRA: _scalar(dict),
 }
 _CONNECTOR_PARSERS: dict[str, Callable[[Any], Any]] = {
@@ -279,6 +316,13 @@ def _check_together(config: AfdConfig) -> None:
         raise ConfigError(f"FFN ranks would need ports up to {endpoints[-1].port}. Lower the port.")
     if config.connector == "collective" and config.ffn_replicas > 1:
         raise ConfigError("The collective connector cannot use replicas. Use auto, or drop them.")
+    if config.resident_experts.is_given and config.connector == "collective":
+        raise ConfigError("The collective connector cannot keep resident experts. Use auto.")
+    if config.resident_experts.is_given and (config.num_ffn_ranks or 1) > 1:
+        raise ConfigError(
+            f"Resident experts need one shard, not {config.num_ffn_ranks}. Drop --ffn, or "
+            "--resident-experts."
+        )
 
 
 def refuse_unwrapped(others: Mapping[str, Any]) -> None:

@@ -20,7 +20,7 @@ from afdserve.exchange.lane.stream import StreamLane
 from afdserve.exchange.transports.local.descriptors import describe
 from afdserve.exchange.transports.local.ffn_end import MappedLane
 from afdserve.ffn.cuda_executor import CudaExecutor
-from afdserve.placement import Placement
+from afdserve.placement import NOBODY, Placement
 from tests import toy
 from tests.experts import fused_cases
 
@@ -137,11 +137,14 @@ def main():
         one.set_padding(4, 3)
         one.send(1, (hidden, ids, weights), range(4))
         assert layout.tokens_of(one.memory.request[0]) == 3
+        assert one.real_rows(Routed(hidden, ids, weights), range(1, 4)).tolist() == [2]
+        assert one.picks(4)[3].tolist() == [NOBODY] * toy.TOP_K
         other.memory.wake[0] = 0
         serve(executors, [one])
         torch.testing.assert_close(answer(one, 4), torch.cat([wanted, torch.zeros(1, toy.HIDDEN)]))
         assert other.memory.wake[0] == 0
     assert all(one.woken) and not one.memory.fault[0]
+    assert one.sent_picks == (1 + 2 * 3) * toy.TOP_K
     check_skipped_shards(executors, one)
 
     # A replica's late answer, to a request that the lane has moved on from, wakes nobody.

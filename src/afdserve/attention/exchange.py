@@ -11,13 +11,16 @@ import torch
 
 from afdserve.attention.failover import Failover, Replica
 from afdserve.attention.link import Link
+from afdserve.attention.resident import setup
+from afdserve.attention.resident.cache import ResidentCache
+from afdserve.attention.resident.source import ExpertSource
 from afdserve.attention.shards import ShardDirectory
 from afdserve.attention.watchdog import Watchdog
 from afdserve.backends import backend_of
 from afdserve.backends.base import Backend
 from afdserve.backends.cpu import host
 from afdserve.config import AfdConfig
-from afdserve.errors import ExchangeError
+from afdserve.errors import ConfigError, ExchangeError
 from afdserve.exchange.control.messages import (
     SERVER_ID,
     Caller,
@@ -27,6 +30,7 @@ from afdserve.exchange.control.messages import (
     Welcome,
 )
 from afdserve.exchange.lane.base import Lane, LaneContext, Routed, SharedLane
+from afdserve.exchange.lane.layout import dtype_of
 from afdserve.exchange.transports import shares_lanes, transports_of
 from afdserve.exchange.transports.base import AttentionEnd
 from afdserve.logs import log
@@ -73,6 +77,8 @@ class Exchange:
         self._shards = ShardDirectory(config.num_ffn_ranks)
         self._failover, self._watchdog = Failover([]), Watchdog([], 0)
         self._failure: str | None = None
+        self._source: ExpertSource | None = None
+        self._cache: ResidentCache | None = None
         self.links: list[Link] = []
         self._dial(len(config.endpoints()))
 
@@ -115,6 +121,35 @@ class Exchange:
         shared = [lane.memory for lane in self.lanes if isinstance(lane, SharedLane)]
         self._failover, self._watchdog = Failover(shared), Watchdog(shared, placement.shards)
 
+    def keep_experts(self, spare: int | None = None) -> int:
+        """Keep experts resident as `resident_experts` says. Call it once, after `connect`.
+
+        `spare` is the device memory that they may take, without which `auto` keeps none. Returns
+        the bytes that they do take.
+        """
+        room = self.config.resident_experts
+        if not (room.is_given or (room.is_auto and spare and self.backend.graphs)):
+            return 0
+        try:
+            if not shares_lanes(self.config):
+                raise ConfigError(f"the {self.config.connector} connector cannot keep any")
+            source = ExpertSource(self.links, self.caller, self.identity)
+        except ConfigError as reason:
+            if room.is_auto:
+                log.debug("No experts are resident: %s.", reason)
+                return 0
+            raise ConfigError(
+                f"No experts can be resident: {reason}. Serve with one FFN rank on this host's "
+                "CPU, or drop --resident-experts."
+            ) from None
+        layers, picks = source.copy.layers(), self.lane_tokens * self.identity.top_k
+        if not (slots := setup.slots_for(room, layers, spare, picks)):
+            source.copy.region.close()
+            return 0
+        cache = setup.open_cache(source, self.lanes[0].context.owners, slots, self.backend)
+        self._source, self._cache = source, cache
+        return slots * setup.expert_bytes(layers[0]) + setup.work_bytes(layers[0], picks)
+
     def compute(
         self,
         layer: int,
@@ -144,14 +179,49 @@ class Exchange:
             meanwhile()
         for start in range(rows.start, rows.stop, self.lane_tokens):
             piece = range(start, min(start + self.lane_tokens, rows.stop))
-            through.dispatch(layer, batch, piece)
+            resident = self._dispatch(through, layer, batch, piece)
             if start == rows.start:
                 meanwhile()
-            through.combine(out[piece.start : piece.stop])
+            through.combine(answer := out[piece.start : piece.stop])
+            if resident is not None:
+                answer += resident
         return out
 
+    def _dispatch(self, lane: Lane, layer: int, batch: Routed, rows: range) -> torch.Tensor | None:
+        """Returns the sum over the picks that this rank computes itself, if it keeps experts."""
+        if self._cache is None:
+            return lane.dispatch(layer, batch, rows)
+        assert isinstance(lane, SharedLane)
+        part = slice(rows.start, rows.stop)
+        self._cache.plan(layer, batch.ids[part], lane.real_rows(batch, rows))
+        lane.dispatch(layer, batch, rows)
+        picks = lane.picks(len(rows))
+        return self._cache.compute(layer, batch.hidden[part], picks, batch.weights[part])
+
+    def warm_up(self) -> None:
+        """Run every kernel on padding alone, so that all are loaded before graphs are captured."""
+        if self.rings or not shares_lanes(self.config):
+            return
+        # Resident experts choose their kernels by size, from ranges that each hold a power of two.
+        powers = range(self.lane_tokens.bit_length() + 1 if self._cache else 1)
+        for tokens in {min(1 << power, self.lane_tokens) for power in powers}:
+            with self.device:
+                hidden = torch.zeros(
+                    tokens, self.identity.hidden_size, dtype=dtype_of(self.identity)
+                )
+                routing = torch.zeros(tokens, self.identity.top_k)
+            for number, lane in enumerate(self.lanes):
+                lane.set_padding(tokens, 0)
+                self.ring()
+                self.compute(0, hidden, routing, routing, lane=number)
+                lane.set_padding(0, 0)
+        self.backend.synchronize()
+        self.check()
+
     def ring(self) -> None:
-        """Wake the FFN ranks. A rank on a GPU calls this as each step begins."""
+        """Wake the FFN ranks. A rank on a GPU calls this as each step begins, outside graphs."""
+        if self._cache is not None:
+            self._cache.end_step()
         self._failover.ring_all()
 
     def check(self) -> None:
@@ -205,12 +275,20 @@ class Exchange:
 
     # The rest is `LinkOwner`.
 
+    def link_starting(self, welcome: Welcome) -> None:
+        if self._source is not None:
+            self._source.offer(welcome)
+
     def admit(self, link: Link, welcome: Welcome) -> None:
         self._shards.admit(link, welcome)
 
     def heartbeat(self) -> Heartbeat:
         transports = sorted({link.transport for link in self.links if link.attached})
-        return Heartbeat(self.ready, transports, self.counters)
+        counters = self.counters
+        counters.sent_picks = sum(lane.sent_picks for lane in self.lanes)
+        if self._cache is not None:
+            counters.resident_picks, counters.fetched_picks, _ = self._cache.pick_counts()
+        return Heartbeat(self.ready, transports, counters)
 
     def link_serving(self, link: Link) -> None:
         welcome = link.welcome

@@ -30,6 +30,9 @@ class LinkOwner(Protocol):
     """Set once `lanes` exist, or never will."""
     closed: threading.Event
 
+    def link_starting(self, welcome: Welcome) -> None:
+        """Called at each dial of an FFN rank that has yet to load its experts."""
+
     def admit(self, link: "Link", welcome: Welcome) -> None:
         """Raises `Refused` if this FFN rank does not fit with the others."""
 
@@ -110,6 +113,7 @@ class Link(Connection):
         owner = self._owner
         welcome = self.dial(self.endpoint)
         if not welcome.ready:
+            owner.link_starting(welcome)
             return
         owner.admit(self, welcome)
         self.end, self.transport = end, end.name

@@ -26,17 +26,17 @@ class Region(Protocol):
 
 
 class HostRegion:
-    def __init__(self, size: int, descriptor: int | None = None) -> None:
+    def __init__(self, size: int, descriptor: int | None = None, name: str = "afd-lane") -> None:
         """Allocate `size` zeroed bytes, or map that many of a peer's region."""
         if descriptor is None:
-            self.fd = os.memfd_create("afd-lane", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+            self.fd = os.memfd_create(name, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
             os.ftruncate(self.fd, size)
             fcntl.fcntl(self.fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
         else:
             # Touching a page beyond the end of the file would kill this process.
             sealed = fcntl.fcntl(descriptor, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK
             if not sealed or os.fstat(descriptor).st_size < size:
-                raise ProtocolError("the lane's memory is too small, or could shrink")
+                raise ProtocolError("the shared memory is too small, or could shrink")
             self.fd = os.dup(descriptor)
         self.size = size
         self.view = memoryview(mmap.mmap(self.fd, size))

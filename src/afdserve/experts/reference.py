@@ -50,6 +50,11 @@ class ExpertWeights:
     weight_on_input: bool = False
     format: ExpertFormat = UNQUANTISED
 
+    def tensors(self) -> dict[str, torch.Tensor]:
+        """Those that it has, by name."""
+        names = ("up", "down", "up_bias", "down_bias")
+        return {name: tensor for name in names if (tensor := getattr(self, name)) is not None}
+
     def __post_init__(self) -> None:
         if self.activation not in ACTIVATIONS:
             raise ConfigError(

@@ -32,6 +32,7 @@ from afdserve.ffn.loop import Loop, WorkCounters
 from afdserve.ffn.ordinals import Ordinals
 from afdserve.ffn.scheduler import Scheduler, WaitCounters
 from afdserve.ffn.session import Session
+from afdserve.ffn.sharing import Sharing
 from afdserve.logs import log
 from afdserve.placement import shard_of_rank
 
@@ -54,6 +55,7 @@ class FfnRank:
         self._experts: tuple[int, ...] = ()
         self._sessions: set[Session] = set()
         self._ordinals = Ordinals()
+        self.sharing = Sharing()
         self._last_refusal = ""
         self._stopped = threading.Event()
         self.listener = Listener(config.endpoint(rank), self._handshake)
@@ -69,6 +71,7 @@ class FfnRank:
     def serve(self, executor: Executor, device: torch.device) -> None:
         """Work on the calling thread until `stop`."""
         assert self.identity is not None
+        self.sharing.take_over(None)
         settings, backend = self.config.connector_extra_config, backend_of(device)
         wait_ms = settings.sync_wait_ms
         if wait_ms is None:
@@ -145,6 +148,7 @@ class FfnRank:
                     self._run_session(channel, hello.caller)
             else:
                 channel.send(welcome)
+                self.sharing.receive(channel, hello.identity)
         except AfdError as error:
             self._refuse(channel, error)
         except OSError as error:
@@ -160,9 +164,10 @@ class FfnRank:
         channel.shutdown()
 
     def _run_session(self, channel: Channel, caller: Caller) -> None:
-        assert self._serving is not None
+        assert self._serving is not None and self.identity is not None
         refuse = functools.partial(self._refuse, channel)
-        session = Session(caller, channel, *self._serving, self._stopped, refuse)
+        lend = functools.partial(self.sharing.lend, channel, self.identity, self._serving[0])
+        session = Session(caller, channel, *self._serving, self._stopped, refuse, lend)
         self._sessions.add(session)
         try:
             session.run(SILENT_FOR_TIMEOUTS * self.config.connector_extra_config.peer_timeout_s)

@@ -11,6 +11,7 @@ from afdserve.errors import ProtocolError, Refused
 from afdserve.exchange.control.channel import Channel
 from afdserve.exchange.control.messages import (
     Attach,
+    BorrowExperts,
     Caller,
     Declined,
     Dispatch,
@@ -34,9 +35,11 @@ class Session:
         attachments: Attachments,
         stopped: threading.Event,
         refuse: Callable[[Exception], None],
+        lend_experts: Callable[[], None],
     ) -> None:
         self._caller, self._channel, self._loop = caller, channel, loop
         self._attachments, self._stopped, self._refuse = attachments, stopped, refuse
+        self._lend_experts = lend_experts
         self._heartbeat = Heartbeat(False, [], StepCounters())
         self._attachment: Attachment | None = None
 
@@ -81,6 +84,8 @@ class Session:
             self._loop.call(functools.partial(self._join, attachment))
         elif isinstance(message, Attach) and attachment is None:
             self._attach(message)
+        elif isinstance(message, BorrowExperts):
+            self._lend_experts()
         else:
             raise ProtocolError(f"unexpected {type(message).__name__}")
 

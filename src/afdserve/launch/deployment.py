@@ -127,13 +127,18 @@ def plan_deployment(options: LaunchOptions, found: Accelerators) -> Deployment:
 
     asked = config.attention_devices if ranks else ()
     attention_devices = _devices("--attention-devices", asked, ranks, config.ffn_devices, found)
-    ffn_devices = _devices(
-        "--ffn-devices", config.ffn_devices, len(ffn_ranks), attention_devices, found
-    )
+    asked = config.ffn_devices or (CPU,) * config.resident_experts.is_given
+    ffn_devices = _devices("--ffn-devices", asked, len(ffn_ranks), attention_devices, found)
     attention_cards = accelerators_among(attention_devices)
     if 0 < len(attention_cards) < ranks:
         raise ConfigError("Attention ranks cannot mix CPU and accelerators. Choose one kind.")
-    cards = attention_cards + accelerators_among(ffn_devices)
+    ffn_cards = accelerators_among(ffn_devices)
+    if config.resident_experts.is_given and ranks and 0 < len(ffn_cards) == len(ffn_devices):
+        raise ConfigError(
+            "Resident experts are fetched from an FFN rank in host memory. Drop --ffn-devices, or "
+            "--resident-experts."
+        )
+    cards = attention_cards + ffn_cards
     if len(set(cards)) < len(cards):
         log.warning("Ranks share a device. That gives the right answers, but is slow.")
     tensor = options.tensor_parallel

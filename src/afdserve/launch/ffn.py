@@ -82,9 +82,7 @@ def _serve(
 
     vllm_config = ffn_config(arguments, server.shards)
     opened = support_for().open(device)
-    with ffn_executor(
-        vllm_config, server.shard, server.shards, opened, server.identify
-    ) as executor:
+    with ffn_executor(vllm_config, server, opened) as executor:
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: server.stop())
         server.serve(executor, opened)

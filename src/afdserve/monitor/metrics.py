@@ -29,6 +29,9 @@ ATTENTION_COUNTERS = {
     "graph_steps": "Steps that replayed a graph.",
     "split_steps": "Steps run as two micro-batches.",
     "split_graph_steps": "Steps run as two micro-batches in a graph.",
+    "resident_picks": "Picks whose expert was already on the attention device.",
+    "fetched_picks": "Picks whose expert was copied to the attention device for that step.",
+    "sent_picks": "Picks that a shard computed.",
     "failovers": "Unanswered requests whose FFN rank was lost.",
     "answer_seconds": "Time that requests spent with the slowest FFN rank.",
 }

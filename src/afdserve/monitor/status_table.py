@@ -50,6 +50,12 @@ def slow_side(status: Status, earlier: Status | None = None) -> str:
     )
 
 
+def _picks(entry: Entry) -> str:
+    counts = {kind: entry[f"{kind}_picks"] for kind in ("resident", "fetched", "sent")}
+    shares = ", ".join(f"{n / sum(counts.values()):.0%} {kind}" for kind, n in counts.items())
+    return f"Picks of attention rank {entry['rank']}: {shares}."
+
+
 def render(status: Status, earlier: Status | None = None) -> Group:
     parts: list[Table | Text] = []
     for role, columns in COLUMNS.items():
@@ -60,7 +66,8 @@ def render(status: Status, earlier: Status | None = None) -> Group:
             table.add_row(*(Text(_cell(entry[column])) for column in columns))
         if table.rows:
             parts += [table, Text()]
-    lines = [
+    lines = [_picks(entry) for entry in status.of("attention") if entry["resident_picks"]]
+    lines += [
         f"FFN rank {entry['rank']} at {entry['endpoint']}: {entry['problem']}."
         for entry in status.of("ffn")
         if entry["state"] == "down"

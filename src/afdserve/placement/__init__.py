@@ -8,9 +8,12 @@ those that the shard holds. Transports, FFN ranks and combine read that entry, n
 from collections.abc import Sequence
 from typing import Any
 
+from afdserve.config import MAX_FFN_RANKS
 from afdserve.errors import ConfigError
 
 PLACE_BITS = 16
+RESIDENT = MAX_FFN_RANKS
+"""The owner that stands for the attention rank itself. Its places are the slots of its cache."""
 NOBODY = -1
 """The entry of a pick that adds nothing, because its id is not one of the model's experts."""
 

@@ -23,6 +23,11 @@ SETTING_FLAGS = {
     "--ffn-endpoints": ("ffn_endpoints", "LIST", "host:port of every FFN rank"),
     "--attention-devices": ("attention_devices", "LIST", "such as 0,1 or cpu"),
     "--ffn-devices": ("ffn_devices", "LIST", "such as 2,3 or cpu"),
+    "--resident-experts": (
+        "resident_experts",
+        "V",
+        "kept on each attention device: 20%%, 12G, 0 or auto (default)",
+    ),
     "--connector": ("connector", "NAME", "auto (default), local, network or collective"),
     "--afd-host": ("host", "H", "where FFN rank 0 listens (default 127.0.0.1)"),
     "--afd-port": ("port", "P", "FFN rank r listens on P + r (default 1239)"),

@@ -11,6 +11,7 @@ import msgspec
 
 from afdserve.config import MAX_FFN_RANKS, MAX_LANE_TOKENS
 from afdserve.errors import ProtocolError
+from afdserve.experts.manifest import Manifest
 from afdserve.placement import PLACE_BITS
 
 PROTOCOL_VERSION = 3
@@ -55,6 +56,9 @@ class StepCounters(msgspec.Struct):
     split_steps: int = 0
     split_graph_steps: int = 0
     failovers: int = 0
+    resident_picks: int = 0
+    fetched_picks: int = 0
+    sent_picks: int = 0
 
 
 class Message(msgspec.Struct, tag=True):
@@ -157,6 +161,20 @@ class Join(Message):
     """`collective`: the attention rank is now waiting for this FFN rank, and no other, to meet."""
 
 
+class BorrowExperts(Message):
+    """In place of an Attach, on the Unix socket. The reply is SharedExperts."""
+
+
+class SharedExperts(Message):
+    """Comes with the descriptor of a host copy. It also goes to an FFN rank that is starting."""
+
+    manifest: Manifest
+    send_s: Annotated[float, msgspec.Meta(gt=0)]
+    """How long the FFN rank takes to read one expert."""
+    pick_s: Annotated[float, msgspec.Meta(ge=0)]
+    """What each pick of that expert adds."""
+
+
 class Heartbeat(Message):
     ready: bool
     transports: Annotated[list[Name], msgspec.Meta(max_length=4)]
@@ -190,6 +208,8 @@ _decode = msgspec.msgpack.Decoder(
     | Attached
     | Declined
     | Join
+    | BorrowExperts
+    | SharedExperts
     | Heartbeat
     | Dispatch
     | Answered

@@ -10,7 +10,7 @@ from afdserve.backends.base import Backend
 from afdserve.exchange.control.messages import Identity
 from afdserve.exchange.lane.doorbell import Doorbell
 from afdserve.exchange.lane.layout import LaneMemory
-from afdserve.placement import NOBODY
+from afdserve.placement import NOBODY, RESIDENT, owner_of
 
 CHECK_INTERVAL_S = 0.1
 
@@ -52,6 +52,13 @@ def look_up(owners: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
     return owners[inside].masked_fill_(inside != ids, NOBODY)
 
 
+def shards_among(picks: torch.Tensor) -> tuple[set[int], int]:
+    """The shards that own any of `picks`, and how many they own. It waits for the device."""
+    owners = owner_of(picks.numpy(force=True))
+    sent = owners[(owners != NOBODY) & (owners != RESIDENT)]
+    return set(sent.tolist()), len(sent)
+
+
 class Lane(ABC):
     """Carries one request at a time. The thread of one micro-batch alternates the two calls."""
 
@@ -73,6 +80,11 @@ class Lane(ABC):
         exchange fails. `Exchange.check` must pass before anything computed from `out` is used.
         """
 
+    @property
+    @abstractmethod
+    def sent_picks(self) -> int:
+        """So far. Any thread may ask, and none waits for the device."""
+
     def set_padding(self, tokens: int, real: int) -> None:  # noqa: B027
         """Until the next call, a batch of `tokens` rows has only `real` that matter."""
 
@@ -85,3 +97,15 @@ class SharedLane(Lane):
         self.memory = memory
         self.doorbell = Doorbell()
         """Rung with each answer, unless the lane is in a graph."""
+
+    @property
+    def sent_picks(self) -> int:
+        return int(self.memory.sent[0])
+
+    @abstractmethod
+    def real_rows(self, batch: Routed, rows: range) -> torch.Tensor:
+        """How many of `rows` are no padding: one int32 on the device, valid until the next call."""
+
+    @abstractmethod
+    def picks(self, count: int) -> torch.Tensor:
+        """The entries that the last dispatch gave its `count` rows. Padding has NOBODY."""

@@ -2,9 +2,15 @@
 
 import torch
 
-from afdserve.exchange.lane.base import CHECK_INTERVAL_S, LaneContext, Routed, SharedLane, look_up
+from afdserve.exchange.lane.base import (
+    CHECK_INTERVAL_S,
+    LaneContext,
+    Routed,
+    SharedLane,
+    look_up,
+    shards_among,
+)
 from afdserve.exchange.lane.layout import NO_SLOT, LaneMemory, next_request, rows_needing, tokens_of
-from afdserve.placement import owner_of
 
 
 class HostLane(SharedLane):
@@ -14,13 +20,20 @@ class HostLane(SharedLane):
         self._hidden, *self._answers = memory.matrices(context.backend)
         self._requests = [0] * context.shards
 
+    def real_rows(self, batch: Routed, rows: range) -> torch.Tensor:
+        return torch.tensor([len(rows)], dtype=torch.int32)
+
+    def picks(self, count: int) -> torch.Tensor:
+        return self._picks[:count]
+
     def dispatch(self, layer: int, batch: Routed, rows: range) -> None:
         memory, count, part = self.memory, len(rows), slice(rows.start, rows.stop)
         picks = look_up(self.context.owners[layer], batch.ids[part])
         self._hidden[:count] = batch.hidden[part]
         self._picks[:count] = picks
         self._weights[:count] = batch.weights[part]
-        asked = set(owner_of(picks.numpy()).ravel().tolist())
+        asked, sent = shards_among(picks)
+        memory.sent[0] += sent
         skip = next_request(self._requests[0], layer, 0, split=batch.split)
         self._requests = [skip | count * (shard in asked) for shard in range(len(self._requests))]
         for shard, request in enumerate(self._requests):

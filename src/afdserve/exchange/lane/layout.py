@@ -3,6 +3,7 @@
 The control block is host memory, so that anyone can watch it without a device call:
 
     fault               int32   set by a combine that woke without a valid answer
+    sent                int64   how many picks the lane has sent to shards
     request[shard]      int64   sequence number, split flag, layer and token count, in one store.
                                 The count is 0 for a shard that owns no pick, which need not answer
     route[split][shard] int32   the slot that is asked to answer, in a whole and in a split step
@@ -37,6 +38,7 @@ SEQUENCE_MASK = (1 << (63 - SEQUENCE_SHIFT)) - 1
 NO_SLOT = -1
 
 FAULT_AT = 0
+SENT_AT = 64
 REQUEST_AT = 128
 STAMP_AT = REQUEST_AT + 8 * MAX_FFN_RANKS
 WAKE_AT = STAMP_AT + 8 * MAX_FFN_RANKS
@@ -106,6 +108,7 @@ class LaneMemory:
         self.control, self.payload = control, payload
         view = control.view
         self.fault = view[FAULT_AT : FAULT_AT + 4].cast("i")
+        self.sent = view[SENT_AT : SENT_AT + 8].cast("q")
         self.request = view[REQUEST_AT:STAMP_AT].cast("q")
         self.stamp = view[STAMP_AT:WAKE_AT].cast("q")
         self.wake = view[WAKE_AT:HOLDS_AT].cast("i")

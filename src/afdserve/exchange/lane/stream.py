@@ -19,11 +19,11 @@ from afdserve.exchange.lane.layout import LaneMemory
 LAST_REQUEST = tl.constexpr(0)
 PADDING = tl.constexpr(1)
 FENCE = tl.constexpr(2)
-CHOSEN = tl.constexpr(3)
+SENT = tl.constexpr(3)
+CHOSEN = tl.constexpr(4)
 """From here on, for each shard: whether it was asked, and later the slot that answered."""
 
 TOKEN_BITS = tl.constexpr(layout.TOKEN_BITS)
-TOKEN_MASK = tl.constexpr(layout.tokens_of(-1))
 LAYER_MASK = tl.constexpr(layout.layer_of(-1))
 SEQUENCE_SHIFT = tl.constexpr(layout.SEQUENCE_SHIFT)
 SEQUENCE_MASK = tl.constexpr(layout.SEQUENCE_MASK)
@@ -42,6 +42,19 @@ def _either(a, b):  # type: ignore[no-untyped-def]
     return a | b
 
 
+@triton.jit
+def _count_real(state, first, rows, tokens):  # type: ignore[no-untyped-def]
+    padding = tl.load(state + PADDING)
+    real = tl.where((padding >> 32) == tokens, padding & 0x7FFFFFFF, tokens)
+    return tl.minimum(tl.maximum(real - first, 0), rows)
+
+
+@triton.jit(do_not_specialize=["first", "rows", "tokens"])
+def _real_rows(out, state, first, rows, tokens, EARLY: tl.constexpr):  # type: ignore[no-untyped-def]
+    after_previous(EARLY)
+    tl.store(out, _count_real(state, first, rows, tokens))
+
+
 @triton.jit(do_not_specialize=["first"])
 def _copy_rows(  # type: ignore[no-untyped-def]
     hidden, lane_hidden, first, H: tl.constexpr, BLOCK_H: tl.constexpr, EARLY: tl.constexpr
@@ -53,30 +66,30 @@ def _copy_rows(  # type: ignore[no-untyped-def]
 
 @triton.jit(do_not_specialize=["layer", "tag", "first", "rows", "tokens"])
 def _dispatch(  # type: ignore[no-untyped-def]
-    ids, weights, owners, picks, lane_picks, lane_weights, request, wake, state,
+    ids, weights, owners, picks, lane_picks, lane_weights, request, wake, sent_total, state,
     layer, tag, first, rows, tokens,
     K: tl.constexpr, EXPERTS: tl.constexpr, SHARDS: tl.constexpr, BLOCK_SHARDS: tl.constexpr,
     EARLY: tl.constexpr,
 ):  # fmt: skip
-    padding = tl.load(state + PADDING)
-    real = tl.where((padding >> 32) == tokens, padding & 0x7FFFFFFF, tokens)
-    count = tl.minimum(tl.maximum(real - first, 0), rows)
+    count, sent_before = _count_real(state, first, rows, tokens), tl.load(state + SENT)
     sequence = ((tl.load(state + LAST_REQUEST) >> SEQUENCE_SHIFT) + 1) & SEQUENCE_MASK
     skip = sequence << SEQUENCE_SHIFT | tag
     shard = tl.arange(0, BLOCK_SHARDS)
     asked = tl.zeros([BLOCK_SHARDS], tl.int32)
-    start = count * 0
-    while start < count * K:
+    sent = tl.zeros([ROUTING_BLOCK], tl.int32)
+    start = rows * 0
+    while start < rows * K:
         at = start + tl.arange(0, ROUTING_BLOCK)
-        inside = at < count * K
+        inside, real = at < rows * K, at < count * K
         expert = tl.load(ids + first * K + at, inside, other=-1)
         weight = tl.load(weights + first * K + at, inside)
-        known = (expert >= 0) & (expert < EXPERTS)
+        known = real & (expert >= 0) & (expert < EXPERTS)
         pick = tl.load(owners + layer * EXPERTS + expert, known, other=NOBODY)
-        tl.store(lane_picks + at, pick, inside)
-        tl.store(lane_weights + at, weight, inside)
+        tl.store(lane_picks + at, pick, real)
+        tl.store(lane_weights + at, weight, real)
         tl.store(picks + at, pick, inside)
         owner = pick >> PLACE_BITS
+        sent += (known & (owner < SHARDS)).to(tl.int32)
         for word in tl.static_range((SHARDS + 31) // 32):  # The owners, as sets of 32 bits.
             seen = tl.reduce(tl.where(owner >> 5 == word, 1 << (owner & 31), 0), 0, _either)
             asked |= tl.where(shard >> 5 == word, seen >> (shard & 31) & 1, 0)
@@ -91,6 +104,9 @@ def _dispatch(  # type: ignore[no-untyped-def]
     tl.debug_barrier()
     tl.store(state + LAST_REQUEST, skip | count)
     tl.store(request + shard, skip | (count * asked), shard < SHARDS)
+    sent_after = sent_before + tl.sum(sent)
+    tl.store(state + SENT, sent_after)
+    tl.store(sent_total, sent_after)
 
 
 @triton.jit
@@ -120,8 +136,7 @@ def _combine(  # type: ignore[no-untyped-def]
     BLOCK_H: tl.constexpr, BLOCK_K: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     row, h, k = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_H), tl.arange(0, BLOCK_K)
-    sent = row < (tl.load(state + LAST_REQUEST) & TOKEN_MASK)
-    owners = tl.load(picks + row * K + k, (k < K) & sent, other=NOBODY) >> PLACE_BITS
+    owners = tl.load(picks + row * K + k, k < K, other=NOBODY) >> PLACE_BITS
     total = tl.zeros([BLOCK_H], tl.float32)
     after_previous(EARLY)
     for shard in tl.static_range(SHARDS):
@@ -139,6 +154,7 @@ class StreamLane(SharedLane):
         with backend.device:
             self._state = torch.zeros(CHOSEN.value + context.shards, dtype=torch.int64)
             self._picks = torch.zeros(memory.tokens, context.identity.top_k, dtype=torch.int32)
+            self._real_rows = torch.zeros(1, dtype=torch.int32)
         self._padding = (0, 0)
         self._routing = memory.routing(backend)
         matrices = memory.matrices(backend)
@@ -149,6 +165,7 @@ class StreamLane(SharedLane):
             return control[at : layout.ROUTING_AT].view(dtype)
 
         self._request = words(layout.REQUEST_AT, torch.int64)
+        self._sent = words(layout.SENT_AT, torch.int64)
         self._fault = words(layout.FAULT_AT, torch.int32)
         self._holds = words(layout.HOLDS_AT, torch.int32)
         self._wake = words(layout.WAKE_AT, torch.int32)
@@ -164,6 +181,14 @@ class StreamLane(SharedLane):
             self._padding = padding
             self._state[PADDING.value].fill_(padding[0] << 32 | padding[1])
 
+    def real_rows(self, batch: Routed, rows: range) -> torch.Tensor:
+        sizes = rows.start, len(rows), len(batch.hidden)
+        _real_rows[(1,)](self._real_rows, self._state, *sizes, num_warps=1, **self._early)
+        return self._real_rows
+
+    def picks(self, count: int) -> torch.Tensor:
+        return self._picks[:count]
+
     def dispatch(self, layer: int, batch: Routed, rows: range) -> None:
         identity = self.context.identity
         _copy_rows[(len(rows),)](
@@ -171,7 +196,7 @@ class StreamLane(SharedLane):
         )
         _dispatch[(1,)](
             batch.ids, batch.weights, self.context.owners, self._picks, *self._routing,
-            self._request, self._wake, self._state,
+            self._request, self._wake, self._sent, self._state,
             layer, layout.request_tag(layer, split=batch.split), rows.start, len(rows),
             len(batch.hidden), identity.top_k, identity.experts, *self._shards, **self._early,
         )  # fmt: skip

@@ -19,8 +19,8 @@ class CpuExperts(ExpertBank):
     """Computes `reference_experts`, reading each chosen expert's weights once."""
 
     def __init__(self, layer: ExpertWeights) -> None:
-        self._layer = dataclasses.replace(layer, up=narrowed(layer.up), down=narrowed(layer.down))
-        self._compiled = CompiledLayer.of(self._layer)
+        self.weights = dataclasses.replace(layer, up=narrowed(layer.up), down=narrowed(layer.down))
+        self._compiled = CompiledLayer.of(self.weights)
 
     @classmethod
     def of(cls, layer: ExpertWeights, total: int) -> Self | None:
@@ -48,7 +48,7 @@ class CpuExperts(ExpertBank):
     def _in_steps(
         self, hidden: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor
     ) -> torch.Tensor:
-        layer = self._layer
+        layer = self.weights
         chosen = ids.numpy().reshape(-1)
         picks = np.flatnonzero((chosen >= 0) & (chosen < len(layer.up)))
         if not len(picks):

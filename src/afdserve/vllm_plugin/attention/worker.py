@@ -10,16 +10,15 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch import nn
 from vllm.utils.import_utils import resolve_obj_by_qualname
 from vllm.v1.outputs import AsyncModelRunnerOutput
 
 from afdserve.attention.exchange import Exchange
 from afdserve.errors import AfdError, ConfigError, ExchangeError, report
-from afdserve.exchange.transports import shares_lanes
 from afdserve.exchange.transports.network.nixl_agent import check_interface
 from afdserve.logs import log
+from afdserve.vllm_plugin.attention.memory import keep_experts
 from afdserve.vllm_plugin.attention.micro_batches import MicroBatchSwitch
 from afdserve.vllm_plugin.compat import data_parallel, moved
 from afdserve.vllm_plugin.compat.construction import on_construction
@@ -141,27 +140,17 @@ class AttentionWorker(Base):
         log.info(
             "Attention rank %d holds %.2f GiB of weights", exchange.caller.rank, weights / 2**30
         )
-        if not exchange.rings and shares_lanes(self.afd_config):
-            self._afd_compile_lanes(exchange)
-
-    def _afd_compile_lanes(self, exchange: Exchange) -> None:
-        """Dispatch padding alone on each lane, so that its kernels load before capture."""
-        identity = exchange.identity
-        with self.device:
-            hidden = torch.zeros(1, identity.hidden_size, dtype=self.model_config.dtype)
-            routing = torch.zeros(1, identity.top_k)
-        for index, lane in enumerate(exchange.lanes):
-            lane.set_padding(1, 0)
-            exchange.compute(0, hidden, routing, routing, lane=index)
-            lane.set_padding(0, 0)
-        exchange.backend.synchronize()
-        exchange.check()
+        exchange.warm_up()
 
     def determine_available_memory(self) -> int:
         assert self.afd_seam is not None
         support_for().size_kv_cache(self)
         with self.afd_seam.dummy_run():
-            return int(super().determine_available_memory())
+            for_kv = int(super().determine_available_memory())
+        with _reported():
+            for_kv = keep_experts(self, self.afd_seam.exchange, for_kv)
+            self.afd_seam.exchange.warm_up()
+        return for_kv
 
     def compile_or_warm_up_model(self) -> Any:
         assert self.afd_seam is not None

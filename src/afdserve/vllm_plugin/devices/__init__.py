@@ -39,6 +39,10 @@ class DeviceSupport(ABC):
     def size_kv_cache(self, worker: Any) -> None:  # noqa: B027
         """Once the FFN ranks are connected, and before vLLM measures the free memory."""
 
+    def spare_beside_kv_cache(self, worker: Any) -> int:
+        """After vLLM's dummy run: the device memory that a KV cache of a given size leaves."""
+        return 0
+
     @abstractmethod
     def open(self, device: Device) -> torch.device:
         """Make it the FFN rank's device."""

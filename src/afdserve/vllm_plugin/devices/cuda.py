@@ -9,6 +9,8 @@ from afdserve.vllm_plugin.compat import moved
 from afdserve.vllm_plugin.devices.accelerator import AcceleratorSupport
 
 SHARED_CARD_KV_FRACTION = 0.6
+GRAPH_BYTES = 1 << 30
+"""Kept free for graphs where the KV cache has a given size, since vLLM then measures none."""
 NO_SPLIT_GRAPHS = (
     "this vLLM's GPU model runner, whose graphs it cannot split (vLLM 0.26.0 has one that it can)"
 )
@@ -25,6 +27,14 @@ class Support(AcceleratorSupport):
             # vLLM would insist that most of the card is free. The cache is sized below instead.
             worker.afd_utilization = moved.memory_utilization(cache)
             cache.gpu_memory_utilization = min(worker.afd_utilization, 0.01)
+
+    def spare_beside_kv_cache(self, worker: Any) -> int:
+        torch.cuda.empty_cache()
+        free, total = torch.cuda.mem_get_info(worker.device)
+        used = worker.init_snapshot.free_memory - free
+        limit = min(total * moved.memory_utilization(worker.cache_config) - used, free)
+        activations = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+        return int(limit - activations - GRAPH_BYTES - worker.cache_config.kv_cache_memory_bytes)
 
     def size_kv_cache(self, worker: Any) -> None:
         """vLLM's profiling assumes that nobody else allocates on the card meanwhile."""

@@ -7,7 +7,9 @@ import torch
 
 from afdserve.experts import FP8_BLOCK
 from afdserve.experts.bank import ExpertBank, FunctionBank, own_bank
+from afdserve.experts.cpu import CpuExperts
 from afdserve.experts.formats import UNQUANTISED, BlockFp8, ExpertFormat
+from afdserve.experts.host_copy import HostCopy
 from afdserve.experts.reference import ExpertWeights
 from afdserve.logs import log
 from afdserve.vllm_plugin.ffn.shard import ShardExperts
@@ -22,6 +24,14 @@ def bank_of(layer: ShardExperts) -> ExpertBank:
     own = own_bank(weights, layer.model_experts) if weights else None
     _say("afdserve's" if own else "vLLM's")
     return own or FunctionBank(layer.forward)
+
+
+def to_host_copy(layers: list[ShardExperts]) -> HostCopy | None:
+    """If our CPU kernel computes these layers, their weights move to shared memory."""
+    methods = [layer.quant_method for layer in layers]
+    if not all(isinstance(getattr(method, "bank", None), CpuExperts) for method in methods):
+        return None
+    return HostCopy.taking([vars(method).pop("bank").weights for method in methods])
 
 
 @functools.cache

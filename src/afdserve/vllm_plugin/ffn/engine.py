@@ -6,7 +6,7 @@ import gc
 import os
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NoReturn
 
 import torch
@@ -17,17 +17,21 @@ from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.v1.worker.workspace import init_workspace_manager, lock_workspace
 
+from afdserve.backends import backend_of
+from afdserve.backends.cpu import host
 from afdserve.errors import ConfigError
-from afdserve.exchange.control.messages import Identity
+from afdserve.experts.bank import ExpertBank
+from afdserve.experts.cpu import CpuExperts
 from afdserve.ffn.executor import MAX_BATCH_TOKENS, Executor
+from afdserve.ffn.rank import FfnRank
 from afdserve.ffn.warm_up import ready_executor
 from afdserve.logs import log
 from afdserve.vllm_plugin.command_lines import SETTING_FLAGS
 from afdserve.vllm_plugin.compat import moved
 from afdserve.vllm_plugin.configure import check_model, refuse_unsupported
 from afdserve.vllm_plugin.devices import support_for
-from afdserve.vllm_plugin.ffn.banks import bank_of
-from afdserve.vllm_plugin.ffn.loading import load_shard
+from afdserve.vllm_plugin.ffn.banks import bank_of, to_host_copy
+from afdserve.vllm_plugin.ffn.loading import ShardLoader
 
 MODEL_ARGUMENTS = (
     "model", "revision", "code_revision", "trust_remote_code", "hf_token", "hf_overrides",
@@ -83,20 +87,27 @@ def ffn_config(arguments: list[str], shards: int) -> VllmConfig:
     return vllm_config
 
 
+def _load_banks(loader: ShardLoader, rank: FfnRank, device: torch.device) -> list[ExpertBank]:
+    sharing, held, started = rank.sharing, loader.layers[0].held, time.monotonic()
+    # An offered copy has all the experts in host memory.
+    fits = rank.shards == 1 and backend_of(device) is host()
+    if copy := sharing.take_over(loader.identity if fits else None):
+        log.info("Took over the experts that an attention rank kept in host memory")
+    else:
+        loader.load()
+        copy = sharing.copy = to_host_copy(loader.layers)
+        log.info(
+            "Loaded experts %d to %d of %d layers on %s in %.1f s",
+            held.start, held.stop - 1, len(loader.layers), device, time.monotonic() - started,
+        )  # fmt: skip
+    return list(map(CpuExperts, copy.layers()) if copy else map(bank_of, loader.layers))
+
+
 @contextlib.contextmanager
 def ffn_executor(
-    vllm_config: VllmConfig,
-    shard: int,
-    shards: int,
-    device: torch.device,
-    on_identity: Callable[[Identity], None],
+    vllm_config: VllmConfig, rank: FfnRank, device: torch.device
 ) -> Iterator[Executor]:
-    identities: list[Identity] = []
-
-    def identified(identity: Identity) -> None:
-        identities.append(identity)
-        on_identity(identity)
-
+    """It tells `rank` its identity before any weight is read."""
     with set_current_vllm_config(vllm_config), torch.no_grad():
         # Model code asks for its parallel groups even when each holds one rank.
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
@@ -105,21 +116,17 @@ def ffn_executor(
         ensure_model_parallel_initialized(1, 1, backend="gloo")
         init_workspace_manager(device)
         support_for().prepare_ffn_rank(vllm_config)
-        started = time.monotonic()
         try:
-            layers = load_shard(vllm_config, shard, shards, device, identified)
+            loader = ShardLoader(vllm_config, rank.shard, rank.shards, device)
+            rank.identify(loader.identity)
+            banks = _load_banks(loader, rank, device)
         except torch.OutOfMemoryError:
             raise ConfigError(
-                f"Shard {shard} of {shards} does not fit on {device}. Use more FFN ranks, or "
-                "--ffn-devices cpu."
+                f"Shard {rank.shard} of {rank.shards} does not fit on {device}. Use more FFN "
+                "ranks, or --ffn-devices cpu."
             ) from None
-        held = layers[0].held
-        log.info(
-            "Loaded experts %d to %d of %d layers on %s in %.1f s",
-            held.start, held.stop - 1, len(layers), device, time.monotonic() - started,
-        )  # fmt: skip
-        banks = [bank_of(layer) for layer in layers]
-        executor = ready_executor(banks, held, identities[0], device, lock_workspace)
+        held = loader.layers[0].held
+        executor = ready_executor(banks, held, loader.identity, device, lock_workspace)
         gc.collect()
         gc.freeze()
         yield executor

@@ -4,8 +4,6 @@ The model is built on the meta device, where loading a weight reads and stores n
 expert layers are real, and they are sized for this shard.
 """
 
-from collections.abc import Callable
-
 import torch
 from vllm.config import ModelConfig, VllmConfig
 from vllm.model_executor.model_loader import get_model_loader
@@ -13,7 +11,6 @@ from vllm.model_executor.model_loader.utils import initialize_model
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from afdserve.errors import ConfigError
-from afdserve.exchange.control.messages import Identity
 from afdserve.vllm_plugin.ffn.shard import ShardExperts
 from afdserve.vllm_plugin.model_info import expert_layers, has_experts, identify, served_draft
 from afdserve.vllm_plugin.plain_experts import PlainMethod
@@ -42,29 +39,29 @@ def _load(
         _load(vllm_config, config, model, shards)
 
 
-def load_shard(
-    vllm_config: VllmConfig,
-    shard: int,
-    shards: int,
-    device: torch.device,
-    on_identity: Callable[[Identity], None],
-) -> list[ShardExperts]:
-    """`on_identity` is called before any weight is read."""
-    ShardExperts.shard, ShardExperts.shards, ShardExperts.home = shard, shards, device
-    replace_routed_experts(ShardExperts, vllm_config.model_config)
-    with set_default_torch_dtype(vllm_config.model_config.dtype):
-        with torch.device("meta"):
-            models = [(vllm_config.model_config, initialize_model(vllm_config))]
+class ShardLoader:
+    """Construction builds the model, and reads no weight."""
+
+    def __init__(
+        self, vllm_config: VllmConfig, shard: int, shards: int, device: torch.device
+    ) -> None:
+        self._vllm_config, self._shards = vllm_config, shards
+        ShardExperts.shard, ShardExperts.shards, ShardExperts.home = shard, shards, device
+        replace_routed_experts(ShardExperts, vllm_config.model_config)
+        with set_default_torch_dtype(vllm_config.model_config.dtype), torch.device("meta"):
+            self._models = [(vllm_config.model_config, initialize_model(vllm_config))]
             if draft := served_draft(vllm_config):
                 drafter = initialize_model(vllm_config, model_config=draft)
-                models += [(draft, drafter)] * has_experts(drafter)
-        layers = [layer for _, model in models for layer in expert_layers(model, ShardExperts)]
-        on_identity(identify(vllm_config, layers))
-        for config, model in models:
-            _load(vllm_config, config, model, shards)
-        for layer in layers:
-            layer.finish()
-    for kind, layer in {type(layer.quant_method): layer for layer in layers}.items():
-        if kind is not PlainMethod:
-            layer.check_kernel()
-    return layers
+                self._models += [(draft, drafter)] * has_experts(drafter)
+        self.layers = [x for _, model in self._models for x in expert_layers(model, ShardExperts)]
+        self.identity = identify(vllm_config, self.layers)
+
+    def load(self) -> None:
+        with set_default_torch_dtype(self._vllm_config.model_config.dtype):
+            for config, model in self._models:
+                _load(self._vllm_config, config, model, self._shards)
+            for layer in self.layers:
+                layer.finish()
+        for kind, layer in {type(layer.quant_method): layer for layer in self.layers}.items():
+            if kind is not PlainMethod:
+                layer.check_kernel()

@@ -16,13 +16,19 @@ from afdserve.exchange.control.messages import (
     Join,
     Welcome,
 )
-from afdserve.exchange.lane.base import CHECK_INTERVAL_S, Lane, LaneContext, Routed, look_up
+from afdserve.exchange.lane.base import (
+    CHECK_INTERVAL_S,
+    Lane,
+    LaneContext,
+    Routed,
+    look_up,
+    shards_among,
+)
 from afdserve.exchange.transports.base import AttentionEnd
 from afdserve.exchange.transports.collective import groups
 from afdserve.exchange.transports.collective.groups import Pair
 from afdserve.exchange.transports.collective.packet import Buffers, Packet
 from afdserve.exchange.transports.connection import Connection
-from afdserve.placement import owner_of
 
 
 class _Peer(NamedTuple):
@@ -41,13 +47,19 @@ class CollectiveLane(Lane):
         self.number = number
         self.peers: list[_Peer] = []
         self._asked: list[tuple[_Peer, dist.Work, dist.Work]] = []
+        self._sent_picks = 0
+
+    @property
+    def sent_picks(self) -> int:
+        return self._sent_picks
 
     def dispatch(self, layer: int, batch: Routed, rows: range) -> None:
         """On an accelerator this waits for the router, since the host chooses whom to send to."""
         self.context.check()
         count, part = len(rows), slice(rows.start, rows.stop)
         picks = look_up(self.context.owners[layer], batch.ids[part])
-        owners = set(owner_of(picks.numpy(force=True)).ravel().tolist())
+        owners, count_sent = shards_among(picks)
+        self._sent_picks += count_sent
         self._asked = []
         packets: dict[Backend, Packet] = {}
         for peer in self.peers:

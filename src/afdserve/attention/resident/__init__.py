@@ -1,0 +1,1 @@
+"""Resident experts: an attention device's spare memory as a cache in front of the shards."""

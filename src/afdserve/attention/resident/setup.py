@@ -1,0 +1,89 @@
+"""Makes an attention rank's cache: how many slots, and at which rates."""
+
+import itertools
+import math
+import statistics
+
+import torch
+
+from afdserve.attention.resident.cache import ResidentCache, copy_experts, empty_slots
+from afdserve.attention.resident.host_cache import HostCache
+from afdserve.attention.resident.source import ExpertSource
+from afdserve.attention.resident.state import MAX_SLOTS, Rates
+from afdserve.backends.base import Backend
+from afdserve.config import Room
+from afdserve.errors import AfdError, ConfigError
+from afdserve.experts.reference import ExpertWeights
+from afdserve.logs import log
+
+ROUNDS = 7
+TIMED_EXPERTS = 4
+GIB = 1 << 30
+
+
+def expert_bytes(layer: ExpertWeights) -> int:
+    return sum(tensor[0].nbytes for tensor in layer.tensors().values())
+
+
+def work_bytes(layer: ExpertWeights, picks: int) -> int:
+    """What computing so many resident picks takes beside the slots, with rows of 16 bits."""
+    return 2 * picks * sum(layer.down.shape[1:])
+
+
+def slots_for(room: Room, layers: list[ExpertWeights], spare: int | None, picks: int) -> int:
+    """`spare` is the device memory that the slots and their work may take, if that is known."""
+    size, total = expert_bytes(layers[0]), sum(len(layer.up) for layer in layers)
+    fitting = total if spare is None else max(spare - work_bytes(layers[0], picks), 0) // size
+    if room.is_auto:
+        return min(fitting, total, MAX_SLOTS)
+    slots = min(room.bytes // size if room.bytes else max(round(room.share * total), 1), total)
+    if not slots:
+        raise ConfigError(
+            f"--resident-experts {room} is less than one expert, which takes {size / 2**20:.3g} "
+            "MiB. Raise it, or pass 0."
+        )
+    if slots > fitting:
+        raise ConfigError(
+            f"--resident-experts {room} needs {(slots - fitting) * size / GIB:.2f} GiB more than "
+            "the KV cache leaves. Lower it or --max-model-len, or raise --gpu-memory-utilization."
+        )
+    return slots
+
+
+def _seconds_to_fetch(layers: list[ExpertWeights], backend: Backend) -> float:
+    count = min(TIMED_EXPERTS, len(layers[0].up))
+    target, spans = empty_slots(layers[0], count, backend.device), []
+    for turn, layer in zip(range(ROUNDS), itertools.cycle(layers)):
+        first = turn * count % (len(layer.up) - count + 1)
+        start = backend.mark_time()
+        copy_experts(layer, slice(first, first + count), target, slice(None))
+        spans.append((start, backend.mark_time()))
+    return statistics.median(backend.seconds_between(*span) for span in spans) / count
+
+
+def open_cache(
+    source: ExpertSource, owners: torch.Tensor, slots: int, backend: Backend
+) -> ResidentCache:
+    layers = source.copy.layers()
+    try:
+        mapped = source.copy.layers(backend)
+        fetch_s = _seconds_to_fetch(layers, backend)
+    except AfdError as error:
+        log.warning(
+            "The experts in host memory cannot be pinned (%s), so the resident ones never change. "
+            "Raise the limit on locked memory, or free some.", error,
+        )  # fmt: skip
+        mapped, fetch_s = [], math.inf
+    rates = Rates(fetch_s, source.shared.send_s, source.shared.pick_s)
+    size, total = expert_bytes(layers[0]), owners.numel()
+    log.info(
+        "%d of %d experts (%.2f GiB) are resident on %s. Host memory has them all (%.2f GiB); a "
+        "missing one is fetched at %.1f GB/s, or computed there at %.1f GB/s.",
+        slots, total, slots * size / GIB, backend.device, total * size / GIB,
+        size / fetch_s / 1e9, size / rates.send_s / 1e9,
+    )  # fmt: skip
+    if not backend.graphs:
+        return HostCache(layers, owners, slots, rates)
+    from afdserve.attention.resident.stream_cache import StreamCache
+
+    return StreamCache(layers, owners, slots, rates, mapped)

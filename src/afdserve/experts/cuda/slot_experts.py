@@ -1,0 +1,74 @@
+"""Experts that lie in the slots of a cache, in the plain layout, on any GPU from Ampere on."""
+
+import torch
+import triton
+
+from afdserve.backends import backend_of
+from afdserve.experts.cuda.card import Card
+from afdserve.experts.cuda.slot_kernels import (
+    FIELDS,
+    SUM_COLUMNS,
+    group_picks,
+    multiply,
+    sum_picks,
+)
+from afdserve.experts.cuda.tiles import Tile, choose_tiles
+from afdserve.experts.reference import ExpertWeights
+
+
+class SlotExperts:
+    """Computes `reference_experts` in bfloat16 or float16, with sums in float32 in a fixed order.
+
+    A call only queues kernels, so a graph can hold it. It keeps nothing between calls.
+    """
+
+    def __init__(self, slots: ExpertWeights, first: int, card: Card) -> None:
+        """`slots` is read in place. The entry `first + n` names slot n, and lower ones no slot."""
+        self._slots, self._first, self._card = slots, first, card
+        self._early = backend_of(slots.up.device).early_launch
+
+    def __call__(
+        self,
+        hidden: torch.Tensor,
+        picks: torch.Tensor,
+        weights: torch.Tensor,
+        entries: torch.Tensor,
+        tiles: tuple[Tile, Tile] | None = None,
+    ) -> torch.Tensor:
+        """A new tensor like `hidden` [tokens, hidden_size], which has the slots' dtype.
+
+        `entries` is int32 [experts], with each of the layer's experts' entry. `picks` (int32) and
+        `weights` (float32) are [tokens, top_k], and a pick that names a slot must be in `entries`.
+        All are contiguous. `tiles` replaces the choice for the two products.
+        """
+        slots, (tokens, top_k), experts = self._slots, picks.shape, len(entries)
+        total, (size, width) = tokens * top_k, slots.down.shape[1:]
+        out = torch.empty_like(hidden)
+        if not tokens:
+            return out
+        groups, order = picks.new_empty(experts, FIELDS.value), picks.new_empty(total)
+        active, parts = hidden.new_empty(total, width), hidden.new_empty(total, size)
+        up, down = map(self._card.fit, tiles or choose_tiles(total / experts, fp8=False))
+        on_input, on_output = (weights, None) if slots.weight_on_input else (None, weights)
+
+        block, warps = (256, 2) if total <= 1024 else (4096, 16)
+        group_picks[(experts,)](
+            picks, entries, groups, order, total, self._first, block, num_warps=warps,
+            **self._early,
+        )  # fmt: skip
+        for tile, activation, operands in (
+            (up, slots.activation, (slots.up, slots.up_bias, hidden, on_input, active)),
+            (down, None, (slots.down, slots.down_bias, active, None, parts)),
+        ):
+            height, depth = operands[0].shape[1:]
+            items = min(total, experts + total // tile.picks) * triton.cdiv(height, tile.lines)
+            multiply[(min(items, tile.waves * self._card.multiprocessors or items),)](
+                *operands, groups, order, experts, triton.next_power_of_2(experts), height, depth,
+                top_k, activation, tile.picks, tile.few, tile.lines, tile.step, tile.stages,
+                "evict_last" if tile.keep else "",
+                num_warps=tile.warps, num_stages=tile.stages, **self._early,
+            )  # fmt: skip
+        sum_picks[(tokens, triton.cdiv(size, SUM_COLUMNS.value))](
+            parts, picks, on_output, out, self._first, size, top_k, **self._early
+        )
+        return out

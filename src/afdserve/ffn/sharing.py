@@ -1,0 +1,58 @@
+"""An FFN rank's host copy of the experts: lent to attention ranks, or taken over from one."""
+
+import socket
+import threading
+from concurrent.futures import Future
+
+from afdserve.errors import Refused
+from afdserve.exchange.control.channel import Channel
+from afdserve.exchange.control.handshake import HANDSHAKE_TIMEOUT_S
+from afdserve.exchange.control.messages import Identity, SharedExperts
+from afdserve.exchange.lane.layout import dtype_of
+from afdserve.experts.host_copy import HostCopy
+from afdserve.experts.timing import seconds_for_an_expert
+from afdserve.ffn.loop import DEVICE_TIMEOUT_S, Loop
+
+
+class Sharing:
+    """Connections' threads call `lend` and `receive`; the rank's own thread the rest."""
+
+    def __init__(self) -> None:
+        self.copy: HostCopy | None = None
+        """What the rank computes from. Set it before serving."""
+        self._offers: dict[Identity, HostCopy] | None = {}
+        self._costs: Future[tuple[float, float]] | None = None
+        self._lock = threading.Lock()
+
+    def receive(self, channel: Channel, identity: Identity) -> None:
+        """While the rank starts, an attention rank may offer the copy that its predecessor made."""
+        if channel.socket.family != socket.AF_UNIX:
+            return
+        offer = channel.expect(SharedExperts, HANDSHAKE_TIMEOUT_S)
+        with self._lock:
+            if self._offers is not None and identity not in self._offers:
+                self._offers[identity] = HostCopy(offer.manifest, channel.descriptors(1)[0])
+
+    def take_over(self, identity: Identity | None) -> HostCopy | None:
+        """The offered copy of these experts. Any other is let go, and no more are taken."""
+        with self._lock:
+            offers, self._offers = self._offers or {}, None
+        for offered, copy in offers.items():
+            if offered == identity:
+                self.copy = copy
+            else:
+                copy.region.close()
+        return self.copy
+
+    def lend(self, channel: Channel, identity: Identity, loop: Loop) -> None:
+        """The first caller waits while the loop times the experts."""
+        if self.copy is None or channel.socket.family != socket.AF_UNIX:
+            raise Refused("it keeps no experts in this host's memory")
+        executor = loop.executor
+        sizes = len(executor.experts), identity.hidden_size, identity.top_k, dtype_of(identity)
+        with self._lock:
+            self._costs = self._costs or loop.call(
+                lambda: seconds_for_an_expert(executor.banks, *sizes)
+            )
+        costs = self._costs.result(DEVICE_TIMEOUT_S)
+        channel.send(SharedExperts(self.copy.manifest, *costs), [self.copy.region.fd])

@@ -1,0 +1,74 @@
+"""StreamCache under Triton's interpreter, where streams are the CPU's and do their work at once.
+
+It is a process of its own because Triton chooses the interpreter as kernels are defined.
+"""
+
+import random
+import sys
+from unittest import mock
+
+import torch
+
+from afdserve.attention.resident.policy_kernels import KernelPolicy
+from afdserve.attention.resident.state import FULL_SCORE, CacheState, Rates, copies_in
+from afdserve.attention.resident.stream_cache import StreamCache
+from afdserve.experts.cuda.card import Card
+from tests.attention.resident import cases
+
+NAMES = ("Stream", "Event", "stream", "current_stream", "synchronize")
+
+
+def check(slots, steps, *, count=2, experts=8, hidden=32, width=16, top_k=3, **options):
+    layers = cases.seeded_layers(count, experts, hidden, width, torch.float16, **options)
+    cache = StreamCache(layers, cases.shard_table(count, experts), slots, cases.RATES, layers)
+    cases.check_steps(cache, layers, steps, top_k)
+    return cache.pick_counts()
+
+
+def check_decisions(seed, layers=3):
+    """Both policies on any order of layers, with any part of the staged copies under way."""
+    draw = random.Random(seed)
+    experts, top_k = draw.choice([(5, 2), (12, 3), (40, 6)])
+    rates = Rates(draw.choice([5e-5, 2e-4, 2e-3]), 2e-4, 4e-6)
+    state = CacheState(cases.shard_table(layers, experts), draw.randint(1, 2 * experts), rates)
+    state.scores.random_(FULL_SCORE // 2, generator=torch.Generator().manual_seed(seed))
+    state.scores[:, ::2] = 0
+    kernels, (twin, policy) = KernelPolicy(state, state.totals.clone()), cases.twin_of(state)
+    like = cases.seeded_layers(1, experts, 1, 1, torch.float16)[0]
+    for step in range(25):
+        layer, tokens = draw.randrange(layers), draw.choice([1, 2, 8, 200])
+        real = draw.randint(tokens // 2, tokens)
+        _, ids, _, real_tokens = cases.seeded_batch(step, tokens, real, top_k, like, torch.float16)
+        state.arrived[layer] = twin.arrived[layer] = draw.randrange(4)
+        for each, its in ((kernels, state), (policy, twin)):
+            each.plan(layer, ids, real_tokens)
+            if step % 2 and layer + 1 < layers:
+                each.stage(layer + 1, its.fetches)
+        cases.check_same(state, twin)
+        assert copies_in(state.fetches) == copies_in(twin.fetches)
+
+
+def replace_cuda():
+    mock.patch.multiple(torch.cuda, **{name: getattr(torch.cpu, name) for name in NAMES}).start()
+    torch.cuda.is_current_stream_capturing = lambda: False
+    torch.Tensor.pin_memory = lambda self: self
+    Card.of = lambda device: Card(99 * 1024, 2)
+
+
+def briefly():
+    assert min(check(4, [(2, 1), (4, 4)], experts=4, top_k=8)) > 0
+
+
+def at_length():
+    assert min(check(8, [(3, 2), (22, 22), (22, 22), (1, 1)], count=3)) > 0
+    check(1, [(2, 0), (2, 2)], count=1, activation="swigluoai", biases=True, gain=6, width=24)
+    check(8, [(2, 2)], count=1, activation="gelu", weight_on_input=True, biases=True)
+    check(3, [(70, 70)], count=1, experts=3, hidden=136, width=72, activation="gelu_tanh")
+    for seed in range(8):
+        check_decisions(seed)
+
+
+if __name__ == "__main__":
+    replace_cuda()
+    {"briefly": briefly, "at_length": at_length}[sys.argv[1]]()
+    print("kernels agree")

@@ -1,0 +1,71 @@
+"""Compiles what StreamCache launches for each generation of card. It needs no GPU."""
+
+import pytest
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, make_backend
+from triton.runtime.jit import JITFunction, create_function_from_signature
+
+from afdserve.attention.resident.cache import empty_slots
+from afdserve.attention.resident.fetch import fetch
+from afdserve.attention.resident.policy_kernels import KernelPolicy
+from afdserve.attention.resident.state import FIRST_SLOT, CacheState
+from afdserve.backends.cpu import CpuBackend
+from afdserve.experts.cuda.card import Card
+from afdserve.experts.cuda.slot_experts import SlotExperts
+from afdserve.experts.cuda.tiles import WIDE
+from tests.attention.resident import cases
+
+pytestmark = pytest.mark.slow
+SHARED_KIB = {80: 163, 89: 99, 90: 227, 100: 227, 120: 99}
+
+
+@pytest.fixture(params=SHARED_KIB)
+def card(request, monkeypatch):
+    """Launches compile for this card and run nothing. Yields it, and the kernels so far."""
+    target, compiled = GPUTarget("cuda", request.param, 32), []
+    backend, card = make_backend(target), Card(SHARED_KIB[request.param] * 1024, 100)
+
+    def compile_only(kernel, *args, grid, warmup, **keywords):
+        bind = create_function_from_signature(kernel.signature, kernel.params, backend)
+        options, *source = kernel._pack_args(backend, keywords, *bind(*args, **keywords))
+        compiled.append(triton.compile(ASTSource(kernel, *source), target, options.__dict__))
+        assert compiled[-1].metadata.shared <= card.shared_bytes
+
+    monkeypatch.setattr(JITFunction, "run", compile_only)
+    early = dict.fromkeys(("EARLY", "launch_pdl"), request.param == 90)
+    monkeypatch.setattr(CpuBackend, "early_launch", early)
+    return card, compiled
+
+
+def test_the_policy_and_the_fetch_compile(card):
+    state = CacheState(cases.shard_table(48, 128), 1229, cases.RATES)
+    policy = KernelPolicy(state, state.totals.clone())
+    for tokens in (1, 512):
+        policy.plan(0, torch.zeros(tokens, 8, dtype=torch.int32), state.depth)
+    policy.stage(1, state.fetches)
+    layer = cases.seeded_layers(1, 1, 2048, 768, torch.bfloat16, biases=True)[0]
+    fetch(layer, layer, state.fetches)
+    assert len(card[1]) == 4 and "ld.global.v4" in card[1][-1].asm["ptx"]
+
+
+def products(card, layer, tokens, tiles=None):
+    picks = torch.zeros(tokens, 8, dtype=torch.int32)
+    hidden = layer.up.new_zeros(tokens, layer.up.shape[2])
+    experts = SlotExperts(empty_slots(layer, 1, picks.device), FIRST_SLOT, card)
+    experts(hidden, picks, picks.float(), cases.shard_table(1, 128)[0], tiles)
+
+
+def test_every_tile_fits_the_card(card):
+    layer = cases.seeded_layers(1, 1, 2048, 768, torch.bfloat16)[0]
+    for tiles in WIDE.values():
+        products(card[0], layer, 512, tiles)
+    assert all("mma" in k.asm["ptx"] for k in card[1] if k.name == "multiply")
+
+
+@pytest.mark.parametrize("activation", ["gelu", "gelu_tanh", "swigluoai"])
+def test_other_experts_compile(card, activation):
+    options = {"activation": activation, "biases": True, "weight_on_input": True}
+    products(card[0], cases.seeded_layers(1, 1, 320, 96, torch.float16, **options)[0], 1)
+    assert len(card[1]) == 4

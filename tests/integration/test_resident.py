@@ -1,0 +1,90 @@
+"""Servers with resident experts, against transformers on the CPU and plain vLLM on a GPU."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.e2e import parity
+from tests.integration import variants
+from tests.integration.faults import Streams, samples
+from tests.integration.servers import DBO, SMALL, Servers
+from tests.integration.test_faults import kill_mid_request
+from tests.integration.test_gpu_graphs import FLAGS, workload
+from tests.integration.test_serve import GRANITE
+from tests.toy import eventually
+
+pytestmark = pytest.mark.engine
+KINDS = ("resident_picks", "fetched_picks", "sent_picks")
+MOVING = {"0": KINDS[2:], "20%": KINDS, "100%": KINDS[:1]}
+
+
+def assert_kinds_moved(servers, room):
+    for entry in servers.status().of("attention"):
+        assert tuple(kind for kind in KINDS if entry[kind]) == MOVING[room], entry
+
+
+def host_copies(pid):
+    with open(f"/proc/{pid}/maps") as maps:
+        return {line.split()[4] for line in maps if "afd-experts" in line}
+
+
+def test_tensor_parallel_ranks_with_overlap_share_one_copy_that_outlives_its_ffn_rank(checkpoint):
+    model = checkpoint("qwen3_moe")
+    with Servers() as servers:
+        servers.afd_serve(model, "--resident-experts", "20%", "-tp", 2, *DBO, *SMALL)
+        servers.assert_matches_transformers(model)
+        status = servers.assert_every_rank_worked(2, 1, "local", "split_steps", *KINDS)
+        (copy,) = {one for entry in status.ranks for one in host_copies(entry["pid"])}
+        counted = samples(servers.get("/metrics"))
+        (ffn,) = status.of("ffn")
+        assert counted["afd_attention_sent_picks_total"] == sum(ffn["expert_load"].values())
+
+        with Streams(servers, model) as streams:
+            kill_mid_request(ffn["pid"])
+            streams.flowing()
+        assert servers.logged("Took over the experts")
+        (ffn,) = eventually(lambda: [x for x in servers.status().of("ffn") if x["tokens"]])
+        assert host_copies(ffn["pid"]) == {copy}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("room", "flags"), [("20%", ["--attention", 2, *DBO]), ("20%", ["-tp", 2]), ("100%", [])]
+)
+def test_granite_answers_like_transformers(room, flags):
+    with Servers() as servers:
+        servers.afd_serve(GRANITE, "--resident-experts", room, *flags, *SMALL)
+        engines = 2 if "--attention" in flags else 1
+        prompts = parity.text_prompts()
+        servers.assert_matches_transformers(GRANITE, prompts, new_tokens=8, engines=engines)
+        assert_kinds_moved(servers, room)
+
+
+GRAPHS = ["--compilation-config", json.dumps({"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"})]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("room", "flags"),
+    [
+        pytest.param("0", GRAPHS, id="none"),
+        pytest.param("20%", ["--enforce-eager"], id="eager"),
+        pytest.param("20%", [*GRAPHS, *DBO], id="overlap"),
+        pytest.param("20%", [], id="compiled"),
+        pytest.param("100%", GRAPHS, id="whole"),
+    ],
+)
+def test_a_gpu_answers_like_plain_vllm(tmp_path, room, flags):
+    model = variants.attentive(tmp_path)
+    with Servers(0) as plain, Servers(0) as split, ThreadPoolExecutor() as pool:
+        plain.vllm_serve(model, "--enforce-eager", *FLAGS)
+        split.afd_serve(model, "--ffn-devices", "cpu", "--resident-experts", room, *flags, *FLAGS)
+        plain.wait(plain.healthy)
+        result = parity.compare(*pool.map(workload, (plain.url, split.url)), "bfloat16")
+        print(f"RESULT {room} {flags}: {result}")
+        assert not result.problems
+        assert_kinds_moved(split, room)
+        (entry,) = split.status().of("attention")
+        assert bool(entry["graph_steps"]) == ("--enforce-eager" not in flags)
+        assert bool(entry["split_graph_steps"]) == ("--enable-dbo" in flags)
