@@ -6,7 +6,7 @@ import pytest
 
 from afdserve.launch.supervisor import StopRequest
 from tests.e2e.runner import run_scenario
-from tests.e2e.settings import results_folder
+from tests.e2e.settings import read_settings, results_folder
 from tests.e2e.suites import SUITES
 
 HERE = Path(__file__).resolve().parent
@@ -17,8 +17,9 @@ def pytest_generate_tests(metafunc):
     if "scenario" in metafunc.fixturenames:
         suite = SUITES[metafunc.function.__name__.removeprefix("test_")]
         always = [pytest.mark.e2e, pytest.mark.timeout(0)]
+        gate, backend = [pytest.mark.gate], read_settings()[0].backend
         cases = [
-            pytest.param((suite, one), id=one.name, marks=always + [pytest.mark.gate] * one.gate)
+            pytest.param((suite, one), id=one.name, marks=always + gate * one.gates(backend))
             for one in suite.scenarios
         ]
         metafunc.parametrize("scenario", cases)

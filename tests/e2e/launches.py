@@ -70,6 +70,7 @@ def afd_settings(plan, ports):
         "num_ffn_ranks": scenario.topology.ffn,
         "attention_devices": list(plan.attention_devices),
         "ffn_devices": list(plan.ffn_devices),
+        "resident_experts": scenario.resident_experts,
         "afd_process_group_timeout_s": plan.timeout_s,
     }
     if scenario.async_mode:

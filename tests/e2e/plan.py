@@ -115,8 +115,9 @@ def _topology(scenario, settings, overrides):
     )
 
 
-def _assign_devices(settings, topology):
+def _assign_devices(settings, scenario):
     """Attention takes the first devices and FFN the next, unless a role has its own list."""
+    topology = scenario.topology
     own = {"ATTENTION": settings.attention_devices, "FFN": settings.ffn_devices}
     unclaimed = (i for i in itertools.count() if not any(i in listed for listed in own.values()))
     assigned, problems = [], []
@@ -125,18 +126,32 @@ def _assign_devices(settings, topology):
     ):
         variable = f"AFD_E2E_{role}_DEVICES" if listed else "AFD_E2E_DEVICES"
         listed, start = (listed, 0) if listed else (settings.devices, start)
-        if settings.backend == CPU or listed == (CPU,):
+        if settings.backend == CPU or listed == (CPU,) or (role == "FFN" and scenario.resident):
             listed = (CPU,) * (start + ranks)
         elif not listed:
             listed, start = tuple(itertools.islice(unclaimed, ranks)), 0
         if len(listed) < start + ranks:
-            needed = sum(topology) if variable == "AFD_E2E_DEVICES" else ranks
+            shares_the_list = variable == "AFD_E2E_DEVICES" and not scenario.resident
+            needed = sum(topology) if shares_the_list else ranks
             problems.append(
                 f"{variable} lists {len(listed)} devices, and {topology} needs {needed} there. "
                 "List more; a repeated index shares a card."
             )
         assigned.append(listed[start : start + ranks])
     return *assigned, list(dict.fromkeys(problems))
+
+
+def _resident_obstacle(scenario, settings, overrides, connector):
+    """Why no experts can be resident, and the fix; or None."""
+    if settings.backend == "npu":
+        return "cannot run on Ascend, which has only the collective connector. Use cpu or gpu."
+    if connector == "collective":
+        return "cannot keep experts with the collective connector. Choose another connector."
+    if scenario.topology.ffn > 1:
+        return f"needs one FFN rank, and {scenario.topology} has more. Change the topology."
+    if settings.backend == "gpu" and overrides.dtype == "float32":
+        return "cannot keep float32 experts on a GPU. Use bfloat16 or float16."
+    return None
 
 
 def _override_problems(scenario, settings, overrides):
@@ -156,10 +171,14 @@ def _override_problems(scenario, settings, overrides):
         yield "A wrong expert is planted in a seeded checkpoint. Set AFD_E2E_SIZE to mini or wide."
     if plant == "never-split" and not scenario.dbo:
         yield f"{scenario.name} never splits anyway. Plant never-split in a DBO scenario."
+    asked = {"connector": scenario.connector, "async": scenario.async_mode or None}
     try:
-        parse_config({"connector": scenario.connector, "async": scenario.async_mode or None})
+        connector = parse_config(asked).connector
     except ConfigError as error:
+        connector = None
         yield str(error)
+    if scenario.resident and (why := _resident_obstacle(scenario, settings, overrides, connector)):
+        yield f"{scenario.name} {why}"
 
 
 def make_plan(suite, scenario, settings, overrides):
@@ -170,10 +189,11 @@ def make_plan(suite, scenario, settings, overrides):
         scenario = replace(
             scenario,
             topology=_topology(scenario, settings, overrides),
+            graph=scenario.graph and not (scenario.resident and settings.backend == CPU),
             connector=connector,
             async_mode=bool(overrides.async_mode or scenario.async_mode),
         )
-        attention, ffn, problems = _assign_devices(settings, scenario.topology)
+        attention, ffn, problems = _assign_devices(settings, scenario)
     problems += _override_problems(scenario, settings, overrides)
 
     first = (settings.attention_devices or settings.devices or (0,))[:1]

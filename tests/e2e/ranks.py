@@ -61,6 +61,9 @@ def _attention_faults(entry, scenario):
         "graph_steps": scenario.graph,
         "split_steps": scenario.dbo,
         "split_graph_steps": scenario.graph and scenario.dbo,
+        "resident_picks": scenario.resident,
+        "fetched_picks": scenario.resident,
+        "sent_picks": True,
         "failovers": False,
     }
     for counter, moves in expected.items():

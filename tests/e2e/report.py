@@ -11,6 +11,7 @@ from afdserve.config import CPU
 REPORT_VERSION = 1
 COUNTERS = (
     "steps", "graph_steps", "split_steps", "split_graph_steps", "requests", "batches", "tokens",
+    "resident_picks", "fetched_picks", "sent_picks",
 )  # fmt: skip
 GRAPHS = {
     CPU: "torch.compile (a CPU has no device graphs)",
@@ -46,6 +47,7 @@ class Report:
     parity: dict | None = None
     accuracy: dict | None = None
     ranks: list = field(default_factory=list)
+    resident_experts: str | None = None
 
     @property
     def outcome(self):
@@ -65,6 +67,7 @@ class Report:
             self.devices = {"baseline": plan.baseline_devices}
         else:
             self.topology, self.connector = str(scenario.topology), scenario.connector
+            self.resident_experts = scenario.resident_experts
             self.devices = {"attention": plan.attention_devices, "ffn": plan.ffn_devices}
         used = dict.fromkeys(device for listed in self.devices.values() for device in listed)
         self.device_count = len(used)
@@ -100,6 +103,7 @@ class Report:
             "Topology": self.devices and f"{self.topology or 'no AFD'}: {_pairs(placed, ' on ')}",
             "Devices": self.devices and f"{self.device_count} ({_pairs(self.device_names, ': ')})",
             "Execution": self.execution,
+            "Resident experts": self.resident_experts,
             "Connector": self.connector,
             "Transport used": ", ".join(self.transports),
             "Log-probabilities": self._parity(),

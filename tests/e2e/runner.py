@@ -131,7 +131,9 @@ def main(arguments=None):
     )  # fmt: skip
     try:
         scenarios = [suite.scenario(name) for name in args.scenarios]
-        scenarios = scenarios or [scenario for scenario in suite.scenarios if scenario.gate]
+        if not scenarios:
+            backend = read_settings()[0].backend
+            scenarios = [scenario for scenario in suite.scenarios if scenario.gates(backend)]
         if args.dry_run:
             for scenario in scenarios:
                 print(*launch_lines(suite, scenario, overrides), sep="\n", end="\n\n")

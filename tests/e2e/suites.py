@@ -40,6 +40,15 @@ class Scenario:
     attention_first: bool = False
     sized_by_devices: bool = False
     """A role's own list of devices sets its number of ranks."""
+    resident_experts: str = "0"
+    """With any, the FFN rank is on the CPU whatever the back end."""
+
+    @property
+    def resident(self):
+        return self.resident_experts != "0"
+
+    def gates(self, backend):
+        return self.gate and not (self.resident and backend == "npu")
 
 
 @dataclass(frozen=True)
@@ -65,6 +74,7 @@ class Suite:
 
 
 BASELINE = Scenario("baseline-graph", None, graph=True)
+RESIDENT = Scenario("afd-resident", Topology(2, 1), graph=True, resident_experts="20%")
 ASYNC_CAM = Scenario(
     "async-cam-eager",
     Topology(2, 2),
@@ -95,20 +105,20 @@ SUITES = {
         Suite(
             "deepseek_v2_lite",
             "deepseek-ai/DeepSeek-V2-Lite",
-            (BASELINE, *_split(Topology(2, 2)), ASYNC_CAM, *_local_only(Topology(2, 1))),
+            (BASELINE, *_split(Topology(2, 2)), RESIDENT, ASYNC_CAM, *_local_only(Topology(2, 1))),
         ),
-        Suite("qwen3_moe", "Qwen/Qwen3-30B-A3B", (BASELINE, *_split(Topology(2, 1)))),
+        Suite("qwen3_moe", "Qwen/Qwen3-30B-A3B", (BASELINE, *_split(Topology(2, 1)), RESIDENT)),
         Suite(
             "qwen3_6",
             "Qwen/Qwen3.6-35B-A3B",
-            (BASELINE, *_split(Topology(2, 1))),
+            (BASELINE, *_split(Topology(2, 1)), RESIDENT),
             flags=("--language-model-only",),
             backend_flags={"gpu": ("--gdn-prefill-backend", "triton")},
         ),
         Suite(
             "granite_moe",
             "ibm-granite/granite-3.1-1b-a400m-instruct",
-            (BASELINE, *_split(Topology(2, 1)), ASYNC_CAM),
+            (BASELINE, *_split(Topology(2, 1)), RESIDENT, ASYNC_CAM),
         ),
     )
 }

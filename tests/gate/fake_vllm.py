@@ -51,6 +51,9 @@ def entry(rank, process):
         return {**common, "mode": mode, "requests": work, "batches": work, "tokens": work}
     graph = not args.enforce_eager and not faulty("no-replay")
     split = args.dbo_decode_token_threshold <= 16
+    keeps = afd.get("resident_experts") != "0" or faulty("keeps-experts")
+    picks = {"resident_picks": 2 * keeps, "fetched_picks": 3 * keeps, "sent_picks": 4}
+    stuck = {name: 0 for name in picks if faulty(f"no-{name}") and rank == 1}
     return {
         **common,
         "transports": ["local" if afd["connector"] == "auto" else "collective"],
@@ -59,6 +62,7 @@ def entry(rank, process):
         "split_steps": work * split,
         "split_graph_steps": work * graph * split,
         "failovers": 0,
+        **{name: work * count for name, count in (picks | stuck).items()},
     }
 
 

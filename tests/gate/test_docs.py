@@ -11,11 +11,11 @@ import pytest
 from tests.e2e import runner
 from tests.e2e.parity import MEAN_SHARE, TOLERANCE
 from tests.e2e.settings import BACKENDS, ROOT, SIZES, VARIABLES, Settings
-from tests.e2e.suites import SUITES
+from tests.e2e.suites import RESIDENT, SUITES
 
 README = (ROOT / "tests/e2e/README.md").read_text()
 SKILL = (ROOT / ".agents/skills/run-e2e/SKILL.md").read_text()
-GATE = ["baseline-graph", "afd-eager", "afd-graph", "afd-graph-dbo"]
+GATE = ["baseline-graph", "afd-eager", "afd-graph", "afd-graph-dbo", "afd-resident"]
 both = pytest.mark.parametrize("guide", [README, SKILL], ids=["README", "SKILL"])
 
 
@@ -44,9 +44,17 @@ def collected():
     return collect("tests/e2e")
 
 
-def test_pytest_collects_the_table_and_the_marker_selects_the_gate(collected):
+def test_pytest_collects_the_table_and_the_marker_selects_the_gate(collected, monkeypatch):
+    monkeypatch.setenv("AFD_E2E_BACKEND", "cpu")
     assert collected == nodes(lambda scenario: True)
     assert collect("tests/e2e", "-m", "gate") == nodes(lambda scenario: scenario.name in GATE)
+    assert {suite.scenario("afd-resident") for suite in SUITES.values()} == {RESIDENT}
+
+
+def test_the_marker_leaves_out_resident_experts_on_ascend(monkeypatch):
+    monkeypatch.setenv("AFD_E2E_BACKEND", "npu")
+    wanted = set(GATE) - {"afd-resident"}
+    assert collect("tests/e2e", "-m", "gate") == nodes(lambda scenario: scenario.name in wanted)
 
 
 def test_scenarios_run_only_when_asked_for():
@@ -66,10 +74,12 @@ def test_every_node_named_collects_and_every_suite_has_a_command(guide, collecte
 def test_models_and_topologies_are_those_of_the_table(guide):
     expected = []
     for suite in SUITES.values():
-        (topology,) = {str(one.topology) for one in suite.scenarios if one.gate and one.topology}
+        split = [one for one in suite.scenarios if one.gate and one.topology and one != RESIDENT]
+        (topology,) = {str(one.topology) for one in split}
         others = [f"{one.name} {one.topology}" for one in suite.scenarios if not one.gate]
         expected.append([suite.name, suite.model, topology, ", ".join(others)])
     assert table(guide, "Suite | Model") == expected
+    assert f"`{RESIDENT.name}` is {RESIDENT.topology} in every suite" in guide
 
 
 @both

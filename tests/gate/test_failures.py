@@ -44,6 +44,34 @@ def test_a_faulty_deployment_fails(gate, faults, problems):
 
 
 @pytest.mark.parametrize(
+    ("scenario", "counter"),
+    [
+        ("afd-resident", "resident_picks"),
+        ("afd-resident", "fetched_picks"),
+        ("afd-resident", "sent_picks"),
+        ("afd-eager", "sent_picks"),
+    ],
+)
+def test_a_pick_counter_that_does_not_move_on_one_rank_fails(gate, scenario, counter):
+    found = gate.failure("qwen3_moe", scenario, faults=f"no-{counter}")
+    assert found == f"Attention rank 1 has {counter} = 0, which must be above 0."
+
+
+def test_picks_kept_in_another_scenario_fail_it(gate):
+    assert gate.failure("qwen3_moe", "afd-graph", faults="keeps-experts").splitlines() == [
+        f"Attention rank {rank} has {counter}, which must be 0."
+        for rank in (0, 1)
+        for counter in ("resident_picks = 2", "fetched_picks = 3")
+    ]
+
+
+def test_an_impossible_resident_scenario_fails_before_anything_starts(gate):
+    (line,) = gate.failure("qwen3_moe", "afd-resident", "--topology", "2A2F").splitlines()
+    assert "afd-resident needs one FFN rank" in line
+    assert gate.events("start") == []
+
+
+@pytest.mark.parametrize(
     ("fault", "env", "problem"),
     [
         ("never-ready", {"AFD_E2E_TIMEOUT_S": "1"}, "Timed out after 1 s"),

@@ -4,14 +4,16 @@ import json
 
 import pytest
 
+from afdserve.backends.devices import FORCE_CPU, KEEP_DTYPE, Accelerators
 from afdserve.config import parse_config
 from afdserve.errors import ConfigError
+from afdserve.launch.deployment import LaunchOptions, plan_deployment
 from tests.e2e import runner
 from tests.e2e.launches import afd_launches, baseline_launch
 from tests.e2e.plan import Overrides, make_plan
 from tests.e2e.process_utils import Ports
 from tests.e2e.ranks import unproven
-from tests.e2e.settings import read_settings
+from tests.e2e.settings import SetupError, read_settings
 from tests.e2e.suites import SUITES
 
 PORTS = Ports(9000, 9001, 9002)
@@ -57,6 +59,11 @@ def afd(launch):
         ("afd-eager-2a1f", {"BACKEND": "cpu", "DEVICES": "0"}, ("cpu", "cpu"), ("cpu",)),
         ("async-cam-eager", {"DEVICES": "0-7"}, (0, 1), (2, 3)),
         ("async-cam-eager", {"ATTENTION_DEVICES": "0-2", "FFN_DEVICES": "7"}, (0, 1, 2), (7,)),
+        ("afd-resident", {}, (0, 1), ("cpu",)),
+        ("afd-resident", {"DEVICES": "3,2"}, (3, 2), ("cpu",)),
+        ("afd-resident", {"DEVICES": "0,0,0,0"}, (0, 0), ("cpu",)),
+        ("afd-resident", {"FFN_DEVICES": "0,2"}, (1, 3), ("cpu",)),
+        ("afd-resident", {"BACKEND": "cpu"}, ("cpu", "cpu"), ("cpu",)),
     ],
 )
 def test_attention_takes_the_first_devices_and_ffn_the_next(scenario, variables, attention, ffn):
@@ -81,6 +88,8 @@ def test_attention_takes_the_first_devices_and_ffn_the_next(scenario, variables,
         ("afd-eager", {"vllm_flags": ("--dtype=float16",)}, {}, "its own options"),
         ("afd-eager", {"plant": "never-split"}, {}, "in a DBO scenario"),
         ("afd-eager", {"plant": "wrong-expert"}, {}, "mini or wide"),
+        ("afd-resident", {}, {"DEVICES": "0"}, "lists 1 devices, and 2A1F needs 2"),
+        ("afd-resident", {"connector": "netwrok"}, {}, "Did you mean 'network'"),
         ("baseline-graph", {"plant": "kill-ffn"}, {}, "runs no AFD"),
         ("afd-egaer", {}, {}, "Choose from baseline-graph"),
     ],
@@ -88,6 +97,46 @@ def test_attention_takes_the_first_devices_and_ffn_the_next(scenario, variables,
 def test_what_cannot_run_is_refused(scenario, overrides, variables, problem):
     with pytest.raises(ConfigError, match=problem):
         plan(scenario, overrides=overrides, **variables)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "backend", "problem"),
+    [
+        ({}, "npu", "cannot run on Ascend"),
+        ({"connector": "collective"}, "npu", "cannot run on Ascend"),
+        ({"topology": "2A2F"}, "gpu", "needs one FFN rank"),
+        ({"connector": "collective"}, "cpu", "collective connector"),
+        ({"connector": "CAMAsyncAFDConnector"}, "gpu", "collective connector"),
+        ({"dtype": "float32"}, "gpu", "bfloat16 or float16"),
+    ],
+)
+def test_what_rules_out_resident_experts_is_refused_in_one_line(overrides, backend, problem):
+    with pytest.raises(SetupError, match=problem) as refusal:
+        plan("afd-resident", overrides=overrides, BACKEND=backend)
+    assert len(str(refusal.value).splitlines()) == 1
+
+
+@pytest.mark.parametrize(("backend", "graph"), [("gpu", True), ("cpu", False)])
+def test_resident_experts_run_in_graphs_only_on_a_gpu(backend, graph):
+    command = launches("afd-resident", BACKEND=backend)["attention"].command
+    assert ("FULL_DECODE_ONLY" in str(command), "--enforce-eager" in command) == (graph, not graph)
+
+
+def test_the_ffn_rank_of_resident_experts_is_a_cpu_rank_beside_accelerators():
+    """The FFN command gives its rank that environment, provided that it sees the cards itself."""
+    found = launches("afd-resident")
+    assert found["ffn"].env == launches("afd-graph-2a1f", FFN_DEVICES="cpu")["ffn"].env
+    assert not {FORCE_CPU, "CUDA_VISIBLE_DEVICES"} & {*found["ffn"].env, *found["attention"].env}
+    options = LaunchOptions("model", afd(found["ffn"]), attention=0)
+    (rank,) = plan_deployment(options, Accelerators("gpu", 2)).ffn.values()
+    assert (value(rank, "--device"), rank.env[FORCE_CPU]) == ("cpu", KEEP_DTYPE)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "gpu", "npu"])
+def test_the_runner_leaves_resident_experts_out_of_the_gate_on_ascend(backend, monkeypatch, capsys):
+    monkeypatch.setenv("AFD_E2E_BACKEND", backend)
+    assert runner.main(["qwen3_moe", "--dry-run"]) == 0
+    assert ("[afd-resident]" in capsys.readouterr().out) == (backend != "npu")
 
 
 def test_every_wrong_variable_is_named():
@@ -106,13 +155,14 @@ def test_a_backend_reads_only_its_own_model_variable():
 
 @pytest.mark.parametrize(("suite", "name"), [case for case in EVERY if "baseline" not in case[1]])
 def test_a_scenario_launches_what_its_name_says(suite, name):
-    found = launches(name, suite)
+    found, resident = launches(name, suite), "resident" in name
     assert list(found) == (["attention", "ffn"] if "async" in name else ["ffn", "attention"])
     assert value(found["attention"], "--data-parallel-size") == "2"
     for role, launch in found.items():
         assert (afd(launch)["role"], launch.env["VLLM_PLUGINS"]) == (role, "afd,other")
         assert ("--enforce-eager" in launch.command) == ("eager" in name)
-        assert ("FULL_DECODE_ONLY" in str(launch.command)) == ("graph" in name)
+        assert ("FULL_DECODE_ONLY" in str(launch.command)) == ("graph" in name or resident)
+        assert afd(launch)["resident_experts"] == ("20%" if resident else "0")
         assert ("--enable-dbo" in launch.command) == ("dbo" in name)
         assert ("--language-model-only" in launch.command) == (suite == "qwen3_6")
         assert "HF_ENDPOINT" not in launch.env
@@ -163,6 +213,8 @@ def test_a_dry_run_prints_launch_lines_and_makes_nothing(monkeypatch, tmp_path, 
     ("index", "change", "problem"),
     [
         (0, {"split_graph_steps": 0}, "Attention rank 0 has split_graph_steps = 0"),
+        (0, {"resident_picks": 1}, "Attention rank 0 has resident_picks = 1"),
+        (1, {"fetched_picks": 1}, "Attention rank 1 has fetched_picks = 1"),
         (1, {"failovers": 1}, "Attention rank 1 has failovers = 1"),
         (1, {"transports": ["local", "network"]}, "used the transports"),
         (1, {"rank": 0}, "Attention rank 1 is not ready"),
@@ -175,6 +227,7 @@ def test_counters_must_prove_the_scenario(index, change, problem):
     scenario = plan("afd-graph-dbo-2a1f", overrides={"connector": "network"}).scenario
     steps = dict.fromkeys(("steps", "graph_steps", "split_steps", "split_graph_steps"), 5)
     attention = {"role": "attention", "transports": ["network"], "failovers": 0, **steps}
+    attention |= {"resident_picks": 0, "fetched_picks": 0, "sent_picks": 5}
     ffn = {"role": "ffn", "rank": 0, "mode": "sync", "requests": 5, "batches": 5, "tokens": 5}
     entries = [{**attention, "rank": 0}, {**attention, "rank": 1}, ffn]
     entries = [{**entry, "state": "ready"} for entry in entries]

@@ -8,7 +8,7 @@ def test_a_suite_makes_its_checkpoint_and_baseline_once(gate):
     assert gate.run("qwen3_moe") == 0, gate.output
     started = gate.events("start")
     assert (started.count("checkpoint"), started.count("baseline")) == (1, 1)
-    assert gate.events("stop") == ["baseline", *["attention", "ffn"] * 3]
+    assert gate.events("stop") == ["baseline", *["attention", "ffn"] * 4]
 
     report = gate.report("qwen3_moe-afd-graph-dbo")
     assert list(report["launches"]) == ["ffn", "attention"]
@@ -27,6 +27,17 @@ def test_a_suite_makes_its_checkpoint_and_baseline_once(gate):
     assert len(json.loads((folder / "attention-traces.json").read_text())) == 12
     summary = (folder / "report.md").read_text()
     assert "torch.compile" in summary and "GSM8K" not in summary
+    assert report["resident_experts"] == "0"
+    assert "| attention 1 | 1 | 1 | 1 | 1 |  |  |  | 0 | 0 | 4 |" in summary
+
+    report = gate.report("qwen3_moe-afd-resident")
+    assert (report["version"], report["outcome"], report["overrides"]) == (1, "passed", {})
+    assert (report["resident_experts"], report["execution"]) == ("20%", "eager")
+    picks = "resident_picks", "fetched_picks", "sent_picks"
+    assert [[rank[name] for name in picks] for rank in report["ranks"][:2]] == [[2, 3, 4]] * 2
+    summary = (gate.results / "qwen3_moe-afd-resident/report.md").read_text()
+    assert f"| {' | '.join(picks)} |" in summary and "| Resident experts | 20% |" in summary
+    assert "| attention 1 | 1 | 0 | 0 | 0 |  |  |  | 2 | 3 | 4 |" in summary
 
 
 def test_concurrent_runs_share_one_baseline_and_nothing_else(gate):
