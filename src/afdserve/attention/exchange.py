@@ -94,15 +94,19 @@ class Exchange:
             self._dial(shards * self.config.ffn_replicas)
         return self.links
 
+    def _wait_for_shards(self, serves: Callable[[Link], bool], started: float) -> None:
+        timeout_s = self.config.afd_process_group_timeout_s
+        self._shards.wait_for_all(self._links_for, serves, started, timeout_s)
+
     def connect(self) -> None:
         """Wait until every shard is served, within `afd_process_group_timeout_s`."""
-        limit = time.monotonic(), self.config.afd_process_group_timeout_s
-        self._shards.wait_for_all(self._links_for, lambda link: link.welcome is not None, *limit)
+        started = time.monotonic()
+        self._wait_for_shards(lambda link: link.welcome is not None, started)
         homes = [x.end.lane_home(welcome) for x in self.links if (welcome := x.welcome)]
         home = host() if host() in homes else self.backend
         self._open_lanes(self._shards.placement(self.identity.experts), home)
         self.attachable.set()
-        self._shards.wait_for_all(self._links_for, lambda link: link.attached is not None, *limit)
+        self._wait_for_shards(lambda link: link.attached is not None, started)
         self.ends[0].join(self.links, self.lanes)
         threading.Thread(target=self._watch, name="afd-watch", daemon=True).start()
 
@@ -130,17 +134,19 @@ class Exchange:
         room = self.config.resident_experts
         if not (room.is_given or (room.is_auto and spare and self.backend.graphs)):
             return 0
+        # A link may have been lost since `connect`.
+        self._wait_for_shards(lambda link: link.attached is not None, time.monotonic())
+        on_cpu = [x for x in self.links if (w := x.welcome) and w.backend == host().name]
+        if room.is_auto and not (on_cpu and shares_lanes(self.config)):
+            return 0
         try:
-            if not shares_lanes(self.config):
-                raise ConfigError(f"the {self.config.connector} connector cannot keep any")
-            source = ExpertSource(self.links, self.caller, self.identity)
+            source = setup.borrow(on_cpu, self.caller, self.lanes[0].context)
         except ConfigError as reason:
             if room.is_auto:
-                log.debug("No experts are resident: %s.", reason)
+                log.info("No experts are resident: %s.", reason)
                 return 0
             raise ConfigError(
-                f"No experts can be resident: {reason}. Serve with one FFN rank on this host's "
-                "CPU, or drop --resident-experts."
+                f"No experts can be resident: {reason}. Change that, or drop --resident-experts."
             ) from None
         layers, picks = source.copy.layers(), self.lane_tokens * self.identity.top_k
         if not (slots := setup.slots_for(room, layers, spare, picks)):
@@ -215,6 +221,7 @@ class Exchange:
                 self.ring()
                 self.compute(0, hidden, routing, routing, lane=number)
                 lane.set_padding(0, 0)
+        self.ring()  # A capture cannot wait for copies that began before it.
         self.backend.synchronize()
         self.check()
 

@@ -47,7 +47,7 @@ class Sharing:
     def lend(self, channel: Channel, identity: Identity, loop: Loop) -> None:
         """The first caller waits while the loop times the experts."""
         if self.copy is None or channel.socket.family != socket.AF_UNIX:
-            raise Refused("it keeps no experts in this host's memory")
+            raise Refused("it was not started with the same resident_experts")
         executor = loop.executor
         sizes = len(executor.experts), identity.hidden_size, identity.top_k, dtype_of(identity)
         with self._lock:

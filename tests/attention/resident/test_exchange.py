@@ -105,6 +105,38 @@ def test_a_replacement_takes_the_host_copy_over_if_it_has_the_same_experts(check
         exchanges[0].close()
 
 
+def test_a_link_that_was_lost_since_connecting_is_waited_for():
+    with Deployment() as d:
+        d.sharing_ffn()
+        exchange = d.attention(resident_experts="30%")
+        exchange.links[0].channel.shutdown()
+        eventually(lambda: exchange.links[0].welcome is None)
+        assert exchange.keep_experts() > 6 * SIZE
+
+
+@pytest.mark.parametrize("obstacle", ["bfloat16 and float16", "one shape, dtype"])
+def test_auto_keeps_none_of_what_a_given_room_is_refused(obstacle, monkeypatch):
+    with Deployment() as d:
+        ffn = d.sharing_ffn()
+        auto, given = d.attention(0), d.attention(1, resident_experts="20%")
+        if "float16" in obstacle:
+            monkeypatch.setattr(CpuBackend, "graphs", True)
+        else:
+            ffn.sharing.copy = HostCopy.taking([toy.weights(0), toy.weights(1, range(3))])
+        assert auto.keep_experts(spare=1 << 30) == 0
+        with pytest.raises(ConfigError, match=obstacle):
+            given.keep_experts()
+
+
+def test_warming_up_leaves_no_copy_pending_for_a_capture():
+    with Deployment(connector_extra_config={"lane_tokens": 2000}) as d:
+        d.sharing_ffn()
+        exchange = resident(d, "60%")
+        exchange.rings = False
+        exchange.warm_up()
+        assert exchange._cache.state.most_staged and exchange._cache._staged_layer is None
+
+
 def test_a_rank_with_no_host_copy_is_named():
     with Deployment() as d:
         d.ffn()

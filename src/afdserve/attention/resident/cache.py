@@ -31,6 +31,13 @@ def _kind(layer: ExpertWeights) -> object:
     return tensors, layer.activation, layer.weight_on_input
 
 
+def check_alike(layers: Sequence[ExpertWeights]) -> None:
+    """Any layer's expert must fit any slot."""
+    alike = all(_kind(layer) == _kind(layers[0]) for layer in layers)
+    if not alike or not all(x.is_contiguous() for one in layers for x in one.tensors().values()):
+        raise ConfigError("the layers are not contiguous and of one shape, dtype and activation")
+
+
 class ResidentCache(ABC):
     """Slots that any layer's experts may take, and the entries of the owner table that name them.
 
@@ -48,14 +55,7 @@ class ResidentCache(ABC):
         The cache rewrites it in place from here on. It takes no more `slots` than there are
         experts, and starts full.
         """
-        alike = all(_kind(layer) == _kind(layers[0]) for layer in layers)
-        if not alike or not all(
-            t.is_contiguous() for layer in layers for t in layer.tensors().values()
-        ):
-            raise ConfigError(
-                "Resident experts need contiguous layers of one shape, dtype and activation. "
-                "Pass --resident-experts 0."
-            )
+        check_alike(layers)
         shape = len(layers), len(layers[0].up)
         if (owners.shape, owners.dtype) != (shape, torch.int32) or not owners.is_contiguous():
             raise ValueError(f"The owner table must be a contiguous int32 tensor of {shape}.")

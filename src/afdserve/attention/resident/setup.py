@@ -3,16 +3,20 @@
 import itertools
 import math
 import statistics
+from collections.abc import Sequence
 
 import torch
 
-from afdserve.attention.resident.cache import ResidentCache, copy_experts, empty_slots
+from afdserve.attention.link import Link
+from afdserve.attention.resident.cache import ResidentCache, check_alike, copy_experts, empty_slots
 from afdserve.attention.resident.host_cache import HostCache
 from afdserve.attention.resident.source import ExpertSource
 from afdserve.attention.resident.state import MAX_SLOTS, Rates
 from afdserve.backends.base import Backend
 from afdserve.config import Room
 from afdserve.errors import AfdError, ConfigError
+from afdserve.exchange.control.messages import Caller
+from afdserve.exchange.lane.base import LaneContext
 from afdserve.experts.reference import ExpertWeights
 from afdserve.logs import log
 
@@ -28,6 +32,19 @@ def expert_bytes(layer: ExpertWeights) -> int:
 def work_bytes(layer: ExpertWeights, picks: int) -> int:
     """What computing so many resident picks takes beside the slots, with rows of 16 bits."""
     return 2 * picks * sum(layer.down.shape[1:])
+
+
+def borrow(links: Sequence[Link], caller: Caller, context: LaneContext) -> ExpertSource:
+    """The experts to keep. Raises `ConfigError`, with the reason alone, if there are none."""
+    if context.backend.graphs and context.identity.dtype == "float32":
+        raise ConfigError("a GPU keeps only bfloat16 and float16 experts")
+    source = ExpertSource(links, caller, context.identity)
+    try:
+        check_alike(source.copy.layers())
+    except ConfigError:
+        source.copy.region.close()
+        raise
+    return source
 
 
 def slots_for(room: Room, layers: list[ExpertWeights], spare: int | None, picks: int) -> int:

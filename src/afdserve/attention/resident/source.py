@@ -4,7 +4,6 @@ import contextlib
 from collections.abc import Sequence
 
 from afdserve.attention.link import Link
-from afdserve.backends.cpu import host
 from afdserve.errors import AfdError, ConfigError
 from afdserve.exchange.control.handshake import dial
 from afdserve.exchange.control.messages import (
@@ -20,12 +19,12 @@ from afdserve.experts.host_copy import HostCopy
 
 class ExpertSource:
     def __init__(self, links: Sequence[Link], caller: Caller, identity: Identity) -> None:
-        """Raises `ConfigError`, with the reason alone, if no link leads to such a rank."""
+        """Raises `ConfigError`, with the reason alone, if none of the CPU ranks lends it."""
         self._as = caller, identity
         problem = "no FFN rank is on a CPU"
         for link in links:
             welcome = link.welcome
-            if welcome is None or welcome.backend != host().name:
+            if welcome is None:
                 continue
             if welcome.experts != tuple(range(identity.experts)):
                 raise ConfigError("the experts are in more than one shard")

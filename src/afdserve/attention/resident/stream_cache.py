@@ -9,7 +9,6 @@ from afdserve.attention.resident.fetch import fetch
 from afdserve.attention.resident.policy_kernels import KernelPolicy
 from afdserve.attention.resident.staging import StagingStream
 from afdserve.attention.resident.state import FIRST_SLOT, PickCounts, Rates
-from afdserve.errors import ConfigError
 from afdserve.experts.cuda.card import Card
 from afdserve.experts.cuda.slot_experts import SlotExperts
 from afdserve.experts.reference import ExpertWeights
@@ -32,15 +31,10 @@ class StreamCache(ResidentCache):
     ) -> None:
         """`mapped` is `layers` at the device's addresses. It may be empty if nothing is ever
         fetched, because all experts fit or `rates.fetch_s` is infinite. `layers` then need not be
-        pinned.
+        pinned. They are bfloat16 or float16, as the rows will be.
         """
         super().__init__(layers, owners, slots, rates)
         state, device = self.state, owners.device
-        if (dtype := layers[0].up.dtype) not in (torch.bfloat16, torch.float16):
-            raise ConfigError(
-                f"Resident experts on a GPU are bfloat16 or float16, not {dtype}. "
-                "Pass --resident-experts 0."
-            )
         if state.adapts and len(mapped) != len(layers):
             raise ValueError("Every layer must be mapped for the device, to be fetched.")
         self._mapped = mapped

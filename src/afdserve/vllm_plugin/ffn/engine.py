@@ -19,6 +19,7 @@ from vllm.v1.worker.workspace import init_workspace_manager, lock_workspace
 
 from afdserve.backends import backend_of
 from afdserve.backends.cpu import host
+from afdserve.backends.devices import KEEP_DTYPE, forced_cpu
 from afdserve.errors import ConfigError
 from afdserve.experts.bank import ExpertBank
 from afdserve.experts.cpu import CpuExperts
@@ -89,13 +90,15 @@ def ffn_config(arguments: list[str], shards: int) -> VllmConfig:
 
 def _load_banks(loader: ShardLoader, rank: FfnRank, device: torch.device) -> list[ExpertBank]:
     sharing, held, started = rank.sharing, loader.layers[0].held, time.monotonic()
-    # An offered copy has all the experts in host memory.
-    fits = rank.shards == 1 and backend_of(device) is host()
-    if copy := sharing.take_over(loader.identity if fits else None):
+    # Only a copy of all the experts is of use, and shared memory seldom gets huge pages.
+    room = rank.config.resident_experts
+    wanted = room.is_given or (room.is_auto and forced_cpu() == KEEP_DTYPE)
+    lends = wanted and rank.shards == 1 and backend_of(device) is host()
+    if copy := sharing.take_over(loader.identity if lends else None):
         log.info("Took over the experts that an attention rank kept in host memory")
     else:
         loader.load()
-        copy = sharing.copy = to_host_copy(loader.layers)
+        copy = sharing.copy = to_host_copy(loader.layers) if lends else None
         log.info(
             "Loaded experts %d to %d of %d layers on %s in %.1f s",
             held.start, held.stop - 1, len(loader.layers), device, time.monotonic() - started,
