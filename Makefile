@@ -10,8 +10,9 @@ BIN := $(VENV)/bin
 UV := $(BIN)/uv
 # Without bytecode, every vLLM process takes several times as long to start.
 export UV_COMPILE_BYTECODE ?= 1
+unexport PYTHONDONTWRITEBYTECODE
 # More workers than cores, since many tests wait.
-WORKERS ?= 3
+WORKERS ?= 4
 # These folders import vLLM, which would cost every worker ten seconds.
 WITH_VLLM := tests/backends tests/integration tests/vllm_plugin
 
