@@ -45,9 +45,8 @@ def test_each_pick_is_computed_and_counted_once(room, connector):
         counts = run_steps(resident(d, room))
         assert sum(counts) == PICKS and counts[0] + counts[1] > 0 and counts[2] > 0
         assert sum(ffn.report()[0]["expert_load"].values()) == counts[2]
-        eventually(lambda: d.status().of("attention")[0]["sent_picks"] == counts[2])
-        (entry,) = d.status().of("attention")
-        assert (entry["resident_picks"], entry["fetched_picks"]) == counts[:2]
+        names = "resident_picks", "fetched_picks", "sent_picks"
+        eventually(lambda: tuple(map(d.status().of("attention")[0].get, names)) == counts)
 
 
 @pytest.mark.parametrize("connector", ["local", "network", "collective"])
