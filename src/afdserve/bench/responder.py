@@ -35,6 +35,9 @@ class SimulatedExchange(Exchange):
         command = [sys.executable, "-m", __name__, str(int(self.rings)), *map(str, descriptors)]
         self._responder = subprocess.Popen(command, pass_fds=descriptors)
 
+    def keep_experts(self, spare: int | None = None) -> int:
+        return 0
+
     def delay_answers(self, seconds: float) -> None:
         self._settings.view.cast("q")[0] = int(seconds * 1e9)
 

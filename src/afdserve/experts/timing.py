@@ -1,7 +1,6 @@
 """What an expert costs a CPU rank, by which attention ranks choose between sending and fetching."""
 
 import itertools
-import statistics
 import time
 from collections.abc import Sequence
 
@@ -31,7 +30,7 @@ def seconds_for_an_expert(
             started = time.perf_counter()
             call()
             times.append(time.perf_counter() - started)
-        return statistics.median(times) / top_k
+        return min(times) / top_k
 
     one, many = one_expert(1), one_expert(MANY_TOKENS)
     return one, max(many - one, 0.0) / (MANY_TOKENS - 1)
