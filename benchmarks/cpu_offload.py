@@ -1,4 +1,4 @@
-"""Decoding on a small GPU: experts computed on the CPU, against vLLM's --cpu-offload-gb.
+"""Decoding on a small GPU: all experts computed on the CPU, against vLLM's --cpu-offload-gb.
 
 MODEL needs only a config.json: both servers draw the same seeded weights. The defaults suit
 Qwen3-30B-A3B in bfloat16. vLLM offloads experts only, which is faster than its default of whole
@@ -26,6 +26,7 @@ PROMPT_TOKENS = 16
 MARGIN = 3
 """Untimed steps, in which the requests of a batch join and leave."""
 PROCESSES_GIB = 12
+NONE_RESIDENT = ("--resident-experts", 0)
 OFFLOADED = ("w13_weight", "w2_weight")
 GRAPHS = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": BATCHES}
 FLAGS = [
@@ -89,7 +90,7 @@ def main():
     flags = [*FLAGS, "--gpu-memory-utilization", round(args.cap_gib * GIB / memory.total, 4)]
     offload = ["--cpu-offload-gb", args.offload_gib, "--cpu-offload-params", *OFFLOADED]
     sides = {
-        "afdserve": [*flags, "--attention-devices", 0, "--ffn-devices", "cpu"],
+        "afdserve": [*flags, "--attention-devices", 0, "--ffn-devices", "cpu", *NONE_RESIDENT],
         "vLLM": [*flags, *offload],
     }
     both_gib = 2 * args.offload_gib + args.cap_gib + PROCESSES_GIB

@@ -11,16 +11,14 @@ import torch
 
 from afdserve.attention.failover import Failover, Replica
 from afdserve.attention.link import Link
-from afdserve.attention.resident import setup
-from afdserve.attention.resident.cache import ResidentCache
-from afdserve.attention.resident.source import ExpertSource
+from afdserve.attention.resident.residents import Residents
 from afdserve.attention.shards import ShardDirectory
 from afdserve.attention.watchdog import Watchdog
 from afdserve.backends import backend_of
 from afdserve.backends.base import Backend
 from afdserve.backends.cpu import host
 from afdserve.config import AfdConfig
-from afdserve.errors import ConfigError, ExchangeError
+from afdserve.errors import ExchangeError
 from afdserve.exchange.control.messages import (
     SERVER_ID,
     Caller,
@@ -77,8 +75,7 @@ class Exchange:
         self._shards = ShardDirectory(config.num_ffn_ranks)
         self._failover, self._watchdog = Failover([]), Watchdog([], 0)
         self._failure: str | None = None
-        self._source: ExpertSource | None = None
-        self._cache: ResidentCache | None = None
+        self._residents: Residents | None = None
         self.links: list[Link] = []
         self._dial(len(config.endpoints()))
 
@@ -132,29 +129,13 @@ class Exchange:
         the bytes that they do take.
         """
         room = self.config.resident_experts
-        if not (room.is_given or (room.is_auto and spare and self.backend.graphs)):
-            return 0
-        # A link may have been lost since `connect`.
-        self._wait_for_shards(lambda link: link.attached is not None, time.monotonic())
-        on_cpu = [x for x in self.links if (w := x.welcome) and w.backend == host().name]
-        if room.is_auto and not (on_cpu and shares_lanes(self.config)):
-            return 0
-        try:
-            source = setup.borrow(on_cpu, self.caller, self.lanes[0].context)
-        except ConfigError as reason:
-            if room.is_auto:
-                log.info("No experts are resident: %s.", reason)
-                return 0
-            raise ConfigError(
-                f"No experts can be resident: {reason}. Change that, or drop --resident-experts."
-            ) from None
-        layers, picks = source.copy.layers(), self.lane_tokens * self.identity.top_k
-        if not (slots := setup.slots_for(room, layers, spare, picks)):
-            source.copy.region.close()
-            return 0
-        cache = setup.open_cache(source, self.lanes[0].context.owners, slots, self.backend)
-        self._source, self._cache = source, cache
-        return slots * setup.expert_bytes(layers[0]) + setup.work_bytes(layers[0], picks)
+        by_default = room.is_auto and spare and self.backend.graphs and shares_lanes(self.config)
+        if room.is_given or by_default:
+            # A link may have been lost since `connect`.
+            self._wait_for_shards(lambda link: link.attached is not None, time.monotonic())
+            context = self.lanes[0].context
+            self._residents = Residents.keep(room, spare, self.links, self.caller, context)
+        return self._residents.bytes if self._residents else 0
 
     def compute(
         self,
@@ -195,21 +176,17 @@ class Exchange:
 
     def _dispatch(self, lane: Lane, layer: int, batch: Routed, rows: range) -> torch.Tensor | None:
         """Returns the sum over the picks that this rank computes itself, if it keeps experts."""
-        if self._cache is None:
-            return lane.dispatch(layer, batch, rows)
-        assert isinstance(lane, SharedLane)
-        part = slice(rows.start, rows.stop)
-        self._cache.plan(layer, batch.ids[part], lane.real_rows(batch, rows))
+        if self._residents and isinstance(lane, SharedLane):
+            return self._residents.dispatch(lane, layer, batch, rows)
         lane.dispatch(layer, batch, rows)
-        picks = lane.picks(len(rows))
-        return self._cache.compute(layer, batch.hidden[part], picks, batch.weights[part])
+        return None
 
     def warm_up(self) -> None:
         """Run every kernel on padding alone, so that all are loaded before graphs are captured."""
         if self.rings or not shares_lanes(self.config):
             return
         # Resident experts choose their kernels by size, from ranges that each hold a power of two.
-        powers = range(self.lane_tokens.bit_length() + 1 if self._cache else 1)
+        powers = range(self.lane_tokens.bit_length() + 1 if self._residents else 1)
         for tokens in {min(1 << power, self.lane_tokens) for power in powers}:
             with self.device:
                 hidden = torch.zeros(
@@ -227,8 +204,8 @@ class Exchange:
 
     def ring(self) -> None:
         """Wake the FFN ranks. A rank on a GPU calls this as each step begins, outside graphs."""
-        if self._cache is not None:
-            self._cache.end_step()
+        if self._residents:
+            self._residents.cache.end_step()
         self._failover.ring_all()
 
     def check(self) -> None:
@@ -283,8 +260,8 @@ class Exchange:
     # The rest is `LinkOwner`.
 
     def link_starting(self, welcome: Welcome) -> None:
-        if self._source is not None:
-            self._source.offer(welcome)
+        if self._residents:
+            self._residents.source.offer(welcome)
 
     def admit(self, link: Link, welcome: Welcome) -> None:
         self._shards.admit(link, welcome)
@@ -293,8 +270,8 @@ class Exchange:
         transports = sorted({link.transport for link in self.links if link.attached})
         counters = self.counters
         counters.sent_picks = sum(lane.sent_picks for lane in self.lanes)
-        if self._cache is not None:
-            counters.resident_picks, counters.fetched_picks, _ = self._cache.pick_counts()
+        if self._residents:
+            counters.resident_picks, counters.fetched_picks, _ = self._residents.cache.pick_counts()
         return Heartbeat(self.ready, transports, counters)
 
     def link_serving(self, link: Link) -> None:

@@ -8,7 +8,7 @@ import msgspec
 import pytest
 import torch
 
-from afdserve.attention.resident.setup import expert_bytes, slots_for, work_bytes
+from afdserve.attention.resident.residents import expert_bytes, slots_for, work_bytes
 from afdserve.backends.cpu import CpuBackend
 from afdserve.config import parse_config, parse_room
 from afdserve.errors import AfdError, ConfigError, ProtocolError
@@ -133,7 +133,8 @@ def test_warming_up_leaves_no_copy_pending_for_a_capture():
         exchange = resident(d, "60%")
         exchange.rings = False
         exchange.warm_up()
-        assert exchange._cache.state.most_staged and exchange._cache._staged_layer is None
+        cache = exchange._residents.cache
+        assert cache.state.most_staged and cache._staged_layer is None
 
 
 def test_a_rank_with_no_host_copy_is_named():

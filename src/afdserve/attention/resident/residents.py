@@ -1,9 +1,10 @@
-"""Makes an attention rank's cache: how many slots, and at which rates."""
+"""An attention rank's resident experts: whether it has any, how many, and their use in a layer."""
 
 import itertools
 import math
 import statistics
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 
@@ -13,10 +14,11 @@ from afdserve.attention.resident.host_cache import HostCache
 from afdserve.attention.resident.source import ExpertSource
 from afdserve.attention.resident.state import MAX_SLOTS, Rates
 from afdserve.backends.base import Backend
+from afdserve.backends.cpu import host
 from afdserve.config import Room
 from afdserve.errors import AfdError, ConfigError
 from afdserve.exchange.control.messages import Caller
-from afdserve.exchange.lane.base import LaneContext
+from afdserve.exchange.lane.base import LaneContext, Routed, SharedLane
 from afdserve.experts.reference import ExpertWeights
 from afdserve.logs import log
 
@@ -34,7 +36,7 @@ def work_bytes(layer: ExpertWeights, picks: int) -> int:
     return 2 * picks * sum(layer.down.shape[1:])
 
 
-def borrow(links: Sequence[Link], caller: Caller, context: LaneContext) -> ExpertSource:
+def _borrow(links: Sequence[Link], caller: Caller, context: LaneContext) -> ExpertSource:
     """The experts to keep. Raises `ConfigError`, with the reason alone, if there are none."""
     if context.backend.graphs and context.identity.dtype == "float32":
         raise ConfigError("a GPU keeps only bfloat16 and float16 experts")
@@ -78,7 +80,7 @@ def _seconds_to_fetch(layers: list[ExpertWeights], backend: Backend) -> float:
     return statistics.median(backend.seconds_between(*span) for span in spans) / count
 
 
-def open_cache(
+def _open_cache(
     source: ExpertSource, owners: torch.Tensor, slots: int, backend: Backend
 ) -> ResidentCache:
     layers = source.copy.layers()
@@ -104,3 +106,45 @@ def open_cache(
     from afdserve.attention.resident.stream_cache import StreamCache
 
     return StreamCache(layers, owners, slots, rates, mapped)
+
+
+@dataclass
+class Residents:
+    source: ExpertSource
+    cache: ResidentCache
+    bytes: int
+    """Of device memory, for the slots and their work."""
+
+    @classmethod
+    def keep(
+        cls, room: Room, spare: int | None, links: Sequence[Link], caller: Caller,
+        context: LaneContext,
+    ) -> "Residents | None":  # fmt: skip
+        """None if `room` is `auto` and nothing can be kept. A given room is then an error."""
+        on_cpu = [x for x in links if (w := x.welcome) and w.backend == host().name]
+        if room.is_auto and not on_cpu:
+            return None
+        try:
+            source = _borrow(on_cpu, caller, context)
+        except ConfigError as reason:
+            if room.is_auto:
+                log.info("No experts are resident: %s.", reason)
+                return None
+            raise ConfigError(
+                f"No experts can be resident: {reason}. Change that, or drop --resident-experts."
+            ) from None
+        layers, picks = source.copy.layers(), context.capacity * context.identity.top_k
+        if not (slots := slots_for(room, layers, spare, picks)):
+            log.info("No experts are resident: the KV cache leaves no room.")
+            source.copy.region.close()
+            return None
+        cache = _open_cache(source, context.owners, slots, context.backend)
+        return cls(source, cache, slots * expert_bytes(layers[0]) + work_bytes(layers[0], picks))
+
+    def dispatch(self, lane: SharedLane, layer: int, batch: Routed, rows: range) -> torch.Tensor:
+        """As `Lane.dispatch`, and returns the sum over the picks that this rank then owns."""
+        part = slice(rows.start, rows.stop)
+        self.cache.plan(layer, batch.ids[part], lane.real_rows(batch, rows))
+        lane.dispatch(layer, batch, rows)
+        picks = lane.picks(len(rows))
+        return self.cache.compute(layer, batch.hidden[part], picks, batch.weights[part])
