@@ -12,6 +12,7 @@ from tests.integration.servers import DBO, SMALL, Servers
 from tests.integration.test_faults import kill_mid_request
 from tests.integration.test_gpu_graphs import FLAGS, workload
 from tests.integration.test_serve import GRANITE
+from tests.integration.test_speculation import drafted_and_accepted, speculation
 from tests.toy import eventually
 
 pytestmark = pytest.mark.engine
@@ -59,6 +60,18 @@ def test_granite_answers_like_transformers(room, flags):
         prompts = parity.text_prompts()
         servers.assert_matches_transformers(GRANITE, prompts, new_tokens=8, engines=engines)
         assert_kinds_moved(servers, room)
+
+
+@pytest.mark.slow
+@pytest.mark.older_vllm("later ones do not speculate without Triton")
+def test_the_draft_layer_of_mtp_has_resident_experts_too(tmp_path):
+    model = variants.with_draft_layer(tmp_path)
+    with Servers() as servers:
+        servers.afd_serve(model, "--resident-experts", "20%", *speculation("mtp"), *SMALL)
+        servers.assert_matches_transformers(model)
+        assert_kinds_moved(servers, "20%")
+        drafted, accepted = drafted_and_accepted(servers)
+        assert accepted > drafted / 3
 
 
 GRAPHS = ["--compilation-config", json.dumps({"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"})]

@@ -75,6 +75,7 @@ class Exchange:
         self._shards = ShardDirectory(config.num_ffn_ranks)
         self._failover, self._watchdog = Failover([]), Watchdog([], 0)
         self._failure: str | None = None
+        self._has_cpu_rank = False
         self._residents: Residents | None = None
         self.links: list[Link] = []
         self._dial(len(config.endpoints()))
@@ -99,7 +100,9 @@ class Exchange:
         """Wait until every shard is served, within `afd_process_group_timeout_s`."""
         started = time.monotonic()
         self._wait_for_shards(lambda link: link.welcome is not None, started)
-        homes = [x.end.lane_home(welcome) for x in self.links if (welcome := x.welcome)]
+        peers = [(link.end, welcome) for link in self.links if (welcome := link.welcome)]
+        self._has_cpu_rank = any(welcome.backend == host().name for _, welcome in peers)
+        homes = [end.lane_home(welcome) for end, welcome in peers]
         home = host() if host() in homes else self.backend
         self._open_lanes(self._shards.placement(self.identity.experts), home)
         self.attachable.set()
@@ -122,6 +125,13 @@ class Exchange:
         shared = [lane.memory for lane in self.lanes if isinstance(lane, SharedLane)]
         self._failover, self._watchdog = Failover(shared), Watchdog(shared, placement.shards)
 
+    @property
+    def may_keep_experts(self) -> bool:
+        """After `connect`: whether room for them is given, or `auto` could find a use for some."""
+        room, config = self.config.resident_experts, self.config
+        by_default = self._has_cpu_rank and self.backend.graphs and shares_lanes(config)
+        return room.is_given or (room.is_auto and by_default)
+
     def keep_experts(self, spare: int | None = None) -> int:
         """Keep experts resident as `resident_experts` says. Call it once, after `connect`.
 
@@ -129,8 +139,7 @@ class Exchange:
         the bytes that they do take.
         """
         room = self.config.resident_experts
-        by_default = room.is_auto and spare and self.backend.graphs and shares_lanes(self.config)
-        if room.is_given or by_default:
+        if self.may_keep_experts and (spare is not None or room.is_given):
             # A link may have been lost since `connect`.
             self._wait_for_shards(lambda link: link.attached is not None, time.monotonic())
             context = self.lanes[0].context

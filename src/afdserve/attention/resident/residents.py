@@ -122,8 +122,6 @@ class Residents:
     ) -> "Residents | None":  # fmt: skip
         """None if `room` is `auto` and nothing can be kept. A given room is then an error."""
         on_cpu = [x for x in links if (w := x.welcome) and w.backend == host().name]
-        if room.is_auto and not on_cpu:
-            return None
         try:
             source = _borrow(on_cpu, caller, context)
         except ConfigError as reason:

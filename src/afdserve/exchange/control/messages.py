@@ -3,6 +3,7 @@
 A connection opens with Challenge (FFN rank), Hello (caller), and Welcome or Refusal. A status
 caller then gets a Report. An attention rank sends one Attach and gets Attached; from then on the
 FFN rank echoes each Heartbeat, and `network` and `collective` also carry Dispatch and Answered.
+The host copy of the experts changes hands on a connection of its own, in SharedExperts.
 """
 
 from typing import Annotated, Any, ClassVar, Literal

@@ -147,9 +147,10 @@ class AttentionWorker(Base):
         support_for().size_kv_cache(self)
         with self.afd_seam.dummy_run():
             for_kv = int(super().determine_available_memory())
-        with _reported():
-            for_kv = keep_experts(self, self.afd_seam.exchange, for_kv)
-            self.afd_seam.exchange.warm_up()
+        if (exchange := self.afd_seam.exchange).may_keep_experts:
+            with _reported():
+                for_kv = keep_experts(self, exchange, for_kv)
+                exchange.warm_up()
         return for_kv
 
     def compile_or_warm_up_model(self) -> Any:
