@@ -11,6 +11,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
 from afdserve.backends.devices import cpu_environment
+from afdserve.backends.limits import host_memory_limit
+from afdserve.exchange.control.messages import MAX_LAYERS
 from afdserve.vllm_plugin.command_lines import plugin_environment
 from tests.conftest import OLDER_VLLM
 from tests.e2e.checkpoints import COMMON, SMALL
@@ -144,6 +146,19 @@ def test_a_model_whose_experts_escape_the_seam(tmp_path):
 def test_what_vllm_refuses_ends_in_one_line(checkpoint, flags, says):
     error, loaded = refusal(checkpoint("mixtral"), *flags)
     assert says in error and "Traceback" not in error and not loaded
+
+
+@pytest.mark.engine
+def test_experts_beyond_the_hosts_memory_are_refused_by_size(checkpoint, tmp_path):
+    folder = shutil.copytree(checkpoint("mixtral"), tmp_path / "model")
+    layer_bytes = 8 * 3 * 4096 * 8192 * 2
+    layers = host_memory_limit() // layer_bytes + 1
+    if layers > MAX_LAYERS:
+        pytest.skip("this host is too large")
+    sizes = {"hidden_size": 4096, "intermediate_size": 8192, "num_hidden_layers": layers}
+    AutoConfig.from_pretrained(folder, **sizes).save_pretrained(folder)
+    error, loaded = refusal(folder)
+    assert f"take {layers * layer_bytes / 2**30:.1f} GiB" in error and not loaded
 
 
 @pytest.mark.engine

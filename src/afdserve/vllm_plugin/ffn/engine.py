@@ -20,6 +20,7 @@ from vllm.v1.worker.workspace import init_workspace_manager, lock_workspace
 from afdserve.backends import backend_of
 from afdserve.backends.cpu import host
 from afdserve.backends.devices import KEEP_DTYPE, forced_cpu
+from afdserve.backends.limits import host_memory_limit
 from afdserve.errors import ConfigError
 from afdserve.experts.bank import ExpertBank
 from afdserve.experts.cpu import CpuExperts
@@ -93,10 +94,17 @@ def _load_banks(loader: ShardLoader, rank: FfnRank, device: torch.device) -> lis
     # Only a copy of all the experts is of use, and shared memory seldom gets huge pages.
     room = rank.config.resident_experts
     wanted = room.is_given or (room.is_auto and forced_cpu() == KEEP_DTYPE)
-    lends = wanted and rank.shards == 1 and backend_of(device) is host()
+    on_host = backend_of(device) is host()
+    lends = wanted and rank.shards == 1 and on_host
     if copy := sharing.take_over(loader.identity if lends else None):
         log.info("Took over the experts that an attention rank kept in host memory")
     else:
+        if on_host and (lacking := loader.bytes - host_memory_limit()) > 0:
+            raise ConfigError(
+                f"The experts of shard {rank.shard} take {loader.bytes / 2**30:.1f} GiB, which is "
+                f"{lacking / 2**30:.1f} more than this host or container has. Give it more memory, "
+                "or put further shards on other devices."
+            )
         loader.load()
         copy = sharing.copy = to_host_copy(loader.layers) if lends else None
         log.info(

@@ -56,6 +56,11 @@ class ShardLoader:
         self.layers = [x for _, model in self._models for x in expert_layers(model, ShardExperts)]
         self.identity = identify(vllm_config, self.layers)
 
+    @property
+    def bytes(self) -> int:
+        """The least that the loaded experts take."""
+        return sum(x.nbytes for layer in self.layers for x in layer.parameters(recurse=False))
+
     def load(self) -> None:
         with set_default_torch_dtype(self._vllm_config.model_config.dtype):
             for config, model in self._models:
