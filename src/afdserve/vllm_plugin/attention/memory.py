@@ -4,6 +4,7 @@ from typing import Any
 
 from afdserve.attention.exchange import Exchange
 from afdserve.logs import log
+from afdserve.vllm_plugin.compat import moved
 from afdserve.vllm_plugin.devices import support_for
 
 KV_SHARE = 1 / 8
@@ -14,13 +15,12 @@ KV_MARGIN = 1.05
 
 def keep_experts(worker: Any, exchange: Exchange, for_kv: int) -> int:
     """`for_kv` is what vLLM would give its KV cache. Returns what that gets after the experts."""
-    room, config = exchange.config.resident_experts, worker.vllm_config
+    room = exchange.config.resident_experts
     fixed = worker.cache_config.kv_cache_memory_bytes is not None
     if fixed:
         spare = support_for().spare_beside_kv_cache(worker) if room.is_auto else None
     else:
-        specs = worker.get_kv_cache_spec().values()
-        least = KV_MARGIN * sum(spec.max_memory_usage_bytes(config) for spec in specs)
+        least = KV_MARGIN * moved.request_cache_bytes(worker)
         spare = for_kv - int(max(least, KV_SHARE * for_kv) if room.is_auto else least)
     taken = exchange.keep_experts(spare)
     if taken and not fixed:

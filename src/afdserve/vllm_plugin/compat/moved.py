@@ -70,3 +70,9 @@ def sequence_parallelism(vllm_config: Any) -> str | None:
 
 def memory_utilization(cache: Any) -> float:
     return float(getattr(cache, "resolved_gpu_memory_utilization", cache.gpu_memory_utilization))
+
+
+def request_cache_bytes(worker: Any) -> int:
+    """What one request of the longest context takes of this worker's KV cache."""
+    layers = hook(worker, "get_kv_cache_spec" if HAS_RUNNER_V1 else "get_kv_cache_layer_configs")()
+    return sum(layer.max_memory_usage_bytes(worker.vllm_config) for layer in layers.values())
