@@ -16,6 +16,7 @@ DEFAULT_API_PORT = 8000
 """vLLM's."""
 MAX_FFN_RANKS = 128
 MAX_LANE_TOKENS = 8192
+MAX_NAME = 256
 CPU = "cpu"
 EXTRA = "connector_extra_config"
 
@@ -70,6 +71,7 @@ class ConnectorSettings(msgspec.Struct, frozen=True, kw_only=True):
     network_fp8: bool = False
     max_lanes: int = 256
     max_lane_mib: int = 8192
+    network_backend: str = "auto"
 
 
 class AfdConfig(msgspec.Struct, frozen=True, kw_only=True):
@@ -94,6 +96,8 @@ class AfdConfig(msgspec.Struct, frozen=True, kw_only=True):
     notes: tuple[str, ...] = ()
     """Warnings about the settings, for each process to log once."""
     resident_experts: Room = Room(is_auto=True)
+    tenant: str | None = None
+    bind_host: str | None = None
 
     def endpoint(self, rank: int) -> Endpoint:
         """Where FFN rank `rank` listens."""
@@ -153,6 +157,12 @@ def parse_host(value: Any) -> str:
     except UnicodeError:
         raise ValueError(f"{host!r} is not a host name or an address") from None
     return host
+
+
+def parse_tenant(value: Any) -> str:
+    text = str(value) if type(value) is int else value
+    name: str = _scalar(str, min_length=1, max_length=MAX_NAME)(text)
+    return name
 
 
 def parse_endpoints(value: Any) -> tuple[Endpoint, ...]:
@@ -224,6 +234,8 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "afd_process_group_timeout_s": _SECONDS,
     "recovery_timeout_s": _SECONDS,
     "resident_experts": parse_room,
+    "tenant": parse_tenant,
+    "bind_host": parse_host,
     EXTRA: _scalar(dict),
 }
 _CONNECTOR_PARSERS: dict[str, Callable[[Any], Any]] = {
@@ -231,6 +243,7 @@ _CONNECTOR_PARSERS: dict[str, Callable[[Any], Any]] = {
     "sync_wait_ms": _scalar(float, ge=0, le=10_000),
     "peer_timeout_s": _scalar(float, ge=1, le=1e6),
     "network_interface": _scalar(str, min_length=1),
+    "network_backend": _choice("auto", "tcp", "nixl"),
     "network_fp8": _scalar(bool),
     "max_lanes": _scalar(int, ge=1),
     "max_lane_mib": _scalar(int, ge=1),

@@ -16,7 +16,8 @@ from hypothesis import strategies as st
 from afdserve.backends.memory import HostRegion
 from afdserve.errors import ConfigError, ProtocolError, Refused
 from afdserve.exchange.control import handshake, messages
-from afdserve.exchange.control.messages import Attached, AttachNetwork, Caller, Dispatch
+from afdserve.exchange.control.lane_messages import Attached, AttachLocal, AttachNetwork, Dispatch
+from afdserve.exchange.control.messages import Caller
 from afdserve.exchange.lane import layout
 from afdserve.ffn.listener import MAX_UNPROVEN
 from tests import toy
@@ -26,7 +27,7 @@ SECRET = "correct-horse-battery"
 VALID = [
     messages.Challenge(1, b"nonce"),
     messages.Hello(b"nonce", b"proof", Caller(0, "host", 1, "server"), toy.IDENTITY),
-    messages.AttachLocal(1, 16, 0, 1, False, 4096, True),
+    AttachLocal(1, 16, 0, 1, False, 4096, True),
     messages.Heartbeat(True, ["local"], messages.StepCounters(3)),
     Dispatch(1, 2, 3, b"routing"),
 ]

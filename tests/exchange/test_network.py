@@ -17,7 +17,8 @@ import torch
 
 from afdserve.errors import Refused
 from afdserve.exchange.control import handshake, messages
-from afdserve.exchange.control.messages import Attached, AttachNetwork, Caller, Dispatch
+from afdserve.exchange.control.lane_messages import Attached, AttachNetwork, Dispatch
+from afdserve.exchange.control.messages import Caller
 from afdserve.exchange.transports.network import ffn_end as network
 from afdserve.exchange.transports.network import fp8, nixl_agent
 from afdserve.exchange.transports.network.relayed_lane import row_runs

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from afdserve.errors import Refused
 from afdserve.exchange import transports
 from afdserve.exchange.control.channel import Channel
-from afdserve.exchange.control.messages import Attach, Caller
+from afdserve.exchange.control.lane_messages import Attach
+from afdserve.exchange.control.messages import Caller
 from afdserve.exchange.lane.layout import LaneMemory
 from afdserve.exchange.lane.remote import RankContext
 from afdserve.exchange.transports.base import Attachment

@@ -16,13 +16,7 @@ from afdserve.config import AfdConfig
 from afdserve.errors import AfdError, report
 from afdserve.exchange.control.channel import Channel
 from afdserve.exchange.control.handshake import check_identity, greet
-from afdserve.exchange.control.messages import (
-    Caller,
-    Identity,
-    Refusal,
-    Report,
-    Welcome,
-)
+from afdserve.exchange.control.messages import Caller, Identity, Refusal, Report, Welcome
 from afdserve.exchange.lane.doorbell import Doorbell
 from afdserve.exchange.lane.remote import RankContext
 from afdserve.ffn.attachments import Attachments
@@ -39,6 +33,19 @@ from afdserve.placement import shard_of_rank
 SILENT_FOR_TIMEOUTS = 6
 """An attention rank gets this many times `peer_timeout_s`: compiling can starve its heartbeat."""
 WATCH_S = 1.0
+
+
+def _entry(session: Session) -> dict[str, Any]:
+    """The status entry of an attention rank."""
+    lanes = session.attachment.lanes if session.attachment else []
+    return {
+        "role": "attention",
+        **msgspec.structs.asdict(session.caller),
+        "state": "ready" if session.heartbeat.ready else "starting",
+        "transports": session.heartbeat.transports,
+        **msgspec.structs.asdict(session.heartbeat.counters),
+        "answer_seconds": sum(lane.answer_seconds for lane in lanes),
+    }
 
 
 class FfnRank:
@@ -125,7 +132,7 @@ class FfnRank:
             **dataclasses.asdict(loop.counters if loop else WorkCounters()),
             **dataclasses.asdict(loop.scheduler.counters if loop else WaitCounters()),
         }
-        return [own, *(session.entry() for session in list(self._sessions))]
+        return [own, *(_entry(session) for session in list(self._sessions))]
 
     def _handshake(self, channel: Channel) -> None:
         try:

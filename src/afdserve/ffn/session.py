@@ -3,23 +3,12 @@
 import functools
 import threading
 from collections.abc import Callable
-from typing import Any
-
-import msgspec
 
 from afdserve.errors import ProtocolError, Refused
 from afdserve.exchange.control.channel import Channel
-from afdserve.exchange.control.messages import (
-    Attach,
-    BorrowExperts,
-    Caller,
-    Declined,
-    Dispatch,
-    Heartbeat,
-    Join,
-    Message,
-    StepCounters,
-)
+from afdserve.exchange.control.fields import Message
+from afdserve.exchange.control.lane_messages import Attach, Declined, Dispatch, Join
+from afdserve.exchange.control.messages import BorrowExperts, Caller, Heartbeat, StepCounters
 from afdserve.exchange.transports.base import Attachment
 from afdserve.ffn.attachments import Attachments
 from afdserve.ffn.loop import Loop
@@ -37,48 +26,34 @@ class Session:
         refuse: Callable[[Exception], None],
         lend_experts: Callable[[], None],
     ) -> None:
-        self._caller, self._channel, self._loop = caller, channel, loop
+        self.caller, self._channel, self._loop = caller, channel, loop
         self._attachments, self._stopped, self._refuse = attachments, stopped, refuse
         self._lend_experts = lend_experts
-        self._heartbeat = Heartbeat(False, [], StepCounters())
-        self._attachment: Attachment | None = None
+        self.heartbeat = Heartbeat(False, [], StepCounters())
+        self.attachment: Attachment | None = None
 
     def __str__(self) -> str:
-        caller = self._caller
+        caller = self.caller
         return f"Attention rank {caller.rank} on {caller.host} (pid {caller.pid})"
-
-    def entry(self) -> dict[str, Any]:
-        """The attention rank's status entry."""
-        lanes = self._attachment.lanes if self._attachment else []
-        return {
-            "role": "attention",
-            **msgspec.structs.asdict(self._caller),
-            "state": "ready" if self._heartbeat.ready else "starting",
-            "transports": self._heartbeat.transports,
-            **msgspec.structs.asdict(self._heartbeat.counters),
-            "answer_seconds": sum(lane.answer_seconds for lane in lanes),
-        }
 
     def run(self, patience_s: float) -> None:
         """Until the peer leaves, or is silent for `patience_s`."""
-        caller = self._caller
+        caller = self.caller
         try:
             while (message := self._channel.receive(patience_s)) is not None:
                 self._handle(message)
         finally:
-            if self._attachment is not None and not self._stopped.is_set():
+            if self.attachment is not None and not self._stopped.is_set():
                 log.info("%s left", self)
-                self._loop.call(
-                    functools.partial(self._attachments.close, caller, self._attachment)
-                )
+                self._loop.call(functools.partial(self._attachments.close, caller, self.attachment))
 
     def _handle(self, message: Message) -> None:
-        attachment = self._attachment
+        attachment = self.attachment
         if isinstance(message, Dispatch) and attachment and message.lane < len(attachment.lanes):
             attachment.lanes[message.lane].announce(message)
         elif isinstance(message, Heartbeat):
             # Echoed from here, so that it never waits for the loop, however busy that is.
-            self._heartbeat = message
+            self.heartbeat = message
             self._channel.send(message)
         elif isinstance(message, Join) and attachment:
             self._loop.call(functools.partial(self._join, attachment))
@@ -90,7 +65,7 @@ class Session:
             raise ProtocolError(f"unexpected {type(message).__name__}")
 
     def _attach(self, message: Attach) -> None:
-        caller, channel = self._caller, self._channel
+        caller, channel = self.caller, self._channel
         opening = self._loop.call(
             lambda: self._attachments.open(caller, channel, message, self._refuse)
         )
@@ -98,14 +73,14 @@ class Session:
             if self._stopped.wait(0.005):
                 return
         try:
-            self._attachment = opening.result()
+            self.attachment = opening.result()
         except Refused:
             raise
         except Exception as error:  # The drivers' and NIXL's exceptions share no base class.
             channel.send(Declined(str(error) or type(error).__name__))
             return
         log.info("%s attached", self)
-        channel.send(self._attachment.reply, self._attachment.descriptors)
+        channel.send(self.attachment.reply, self.attachment.descriptors)
 
     def _join(self, attachment: Attachment) -> None:
         try:

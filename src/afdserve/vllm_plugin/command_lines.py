@@ -28,8 +28,10 @@ SETTING_FLAGS = {
         "V",
         "kept on each attention device: 20%%, 12G, 0 or auto (default)",
     ),
+    "--tenant": ("tenant", "NAME", "this server in status and metrics (default: its model's name)"),
     "--connector": ("connector", "NAME", "auto (default), local, network or collective"),
     "--afd-host": ("host", "H", "where FFN rank 0 listens (default 127.0.0.1)"),
+    "--afd-bind-host": ("bind_host", "H", "where FFN ranks listen, if not where they are dialled"),
     "--afd-port": ("port", "P", "FFN rank r listens on P + r (default 1239)"),
 }
 """Flags that set a key of `additional_config["afd"]`."""

@@ -11,7 +11,8 @@ from collections.abc import Sequence
 from typing import TypeVar
 
 from afdserve.errors import ProtocolError, Refused
-from afdserve.exchange.control.messages import Message, Refusal, decode, encode
+from afdserve.exchange.control.fields import Message
+from afdserve.exchange.control.messages import Refusal, decode, encode
 
 MAX_MESSAGE_BYTES = 4 << 20
 MAX_GREETING_BYTES = 64 << 10

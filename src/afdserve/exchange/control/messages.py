@@ -6,27 +6,23 @@ FFN rank echoes each Heartbeat, and `network` and `collective` also carry Dispat
 The host copy of the experts changes hands on a connection of its own, in SharedExperts.
 """
 
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 
 from afdserve.config import MAX_FFN_RANKS, MAX_LANE_TOKENS
 from afdserve.errors import ProtocolError
+from afdserve.exchange.control.fields import Index, Message, Name, Shard
+from afdserve.exchange.control.lane_messages import LaneMessage
 from afdserve.experts.manifest import Manifest
 from afdserve.placement import PLACE_BITS
 
 PROTOCOL_VERSION = 3
 SERVER_ID = "AFD_SERVER_ID"
 """A front end sets this for its engines, to tell its own attention ranks from other servers'."""
-MAX_LANES_PER_PEER = 2
 MAX_LAYERS = 512
 BATCH_TOKEN_BOUNDS = tuple(1 << power for power in range(MAX_LANE_TOKENS.bit_length()))
 """The buckets of a Report's batch sizes."""
-
-Index = Annotated[int, msgspec.Meta(ge=0)]
-Name = Annotated[str, msgspec.Meta(max_length=256)]
-Shard = Annotated[int, msgspec.Meta(ge=0, lt=MAX_FFN_RANKS)]
-LaneIndex = Annotated[int, msgspec.Meta(ge=0, lt=MAX_LANES_PER_PEER)]
 
 
 class Identity(msgspec.Struct, frozen=True):
@@ -60,10 +56,6 @@ class StepCounters(msgspec.Struct):
     resident_picks: int = 0
     fetched_picks: int = 0
     sent_picks: int = 0
-
-
-class Message(msgspec.Struct, tag=True):
-    pass
 
 
 class Challenge(Message):
@@ -109,59 +101,6 @@ class Report(Message):
     ranks: list[dict[str, Any]]
 
 
-class Attach(Message):
-    transport: ClassVar[str]
-    lanes: Annotated[int, msgspec.Meta(ge=1, le=MAX_LANES_PER_PEER)]
-    tokens: Annotated[int, msgspec.Meta(ge=1, le=MAX_LANE_TOKENS)]
-
-
-class AttachLocal(Attach):
-    """Comes with three descriptors a lane: control block, payload and doorbell."""
-
-    transport = "local"
-    slot: Shard
-    slots: Annotated[int, msgspec.Meta(ge=1, le=MAX_FFN_RANKS)]
-    payload_on_device: bool
-    payload_bytes: Index
-    rings: bool
-    """Whether each dispatch rings the doorbell. A graph cannot, so its lane must be polled."""
-
-
-class AttachNetwork(Attach, omit_defaults=True):
-    transport = "network"
-    fp8: bool = False
-    """Whether rows travel as fp8.py packs them. Attached must repeat it."""
-
-
-class AttachCollective(Attach):
-    transport = "collective"
-    backend: Name
-    timeout_s: Annotated[float, msgspec.Meta(gt=0, le=1e6)]
-
-
-class Attached(Message, omit_defaults=True):
-    """For `local` it comes with one descriptor, the answering side's doorbell."""
-
-    backend: Name
-    agent: bytes = b""
-    """`network`: NIXL metadata, then each lane's remote (hidden, answer) address and device."""
-    buffers: list[tuple[int, int]] = []
-    device_index: int | None = None
-    fp8: bool = False
-    store_port: int = 0
-    """`collective`: where the pair meets."""
-
-
-class Declined(Message):
-    """This transport cannot join the two ranks, though another might."""
-
-    reason: str
-
-
-class Join(Message):
-    """`collective`: the attention rank is now waiting for this FFN rank, and no other, to meet."""
-
-
 class BorrowExperts(Message):
     """In place of an Attach, on the Unix socket. The reply is SharedExperts."""
 
@@ -182,20 +121,6 @@ class Heartbeat(Message):
     counters: StepCounters
 
 
-class Dispatch(Message):
-    """With no tokens it says that the lane skips this shard, and gets no Answered."""
-
-    lane: LaneIndex
-    layer: Index
-    tokens: Index
-    routing: bytes = b""
-    """`network`: the rows' picks (int32), then their weights (float32)."""
-
-
-class Answered(Message):
-    lane: LaneIndex
-
-
 _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(
     Challenge
@@ -203,17 +128,10 @@ _decode = msgspec.msgpack.Decoder(
     | Welcome
     | Refusal
     | Report
-    | AttachLocal
-    | AttachNetwork
-    | AttachCollective
-    | Attached
-    | Declined
-    | Join
     | BorrowExperts
     | SharedExperts
     | Heartbeat
-    | Dispatch
-    | Answered
+    | LaneMessage
 ).decode
 
 

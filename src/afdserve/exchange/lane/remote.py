@@ -8,7 +8,8 @@ from typing import NamedTuple
 from afdserve.backends.base import Backend
 from afdserve.config import ConnectorSettings
 from afdserve.errors import ProtocolError
-from afdserve.exchange.control.messages import Dispatch, Identity
+from afdserve.exchange.control.lane_messages import Dispatch
+from afdserve.exchange.control.messages import Identity
 from afdserve.exchange.lane.doorbell import Doorbell
 from afdserve.exchange.lane.layout import Rows
 

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from afdserve.backends.base import Backend
 from afdserve.config import AfdConfig
 from afdserve.exchange.control.channel import Channel
-from afdserve.exchange.control.messages import Attach, Attached, Identity, Welcome
+from afdserve.exchange.control.lane_messages import Attach, Attached
+from afdserve.exchange.control.messages import Identity, Welcome
 from afdserve.exchange.lane.base import Lane, LaneContext
 from afdserve.exchange.lane.remote import RankContext, RemoteLane
 from afdserve.exchange.transports.connection import Connection

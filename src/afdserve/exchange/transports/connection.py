@@ -7,18 +7,10 @@ from collections.abc import Sequence
 from afdserve.config import Endpoint
 from afdserve.errors import AfdError
 from afdserve.exchange.control.channel import Channel
+from afdserve.exchange.control.fields import MAX_LANES_PER_PEER, Message
 from afdserve.exchange.control.handshake import dial
-from afdserve.exchange.control.messages import (
-    MAX_LANES_PER_PEER,
-    Answered,
-    Attach,
-    Attached,
-    Caller,
-    Declined,
-    Identity,
-    Message,
-    Welcome,
-)
+from afdserve.exchange.control.lane_messages import Answered, Attach, Attached, Declined
+from afdserve.exchange.control.messages import Caller, Identity, Welcome
 from afdserve.exchange.lane.doorbell import Doorbell
 
 ATTACH_TIMEOUT_S = 180.0

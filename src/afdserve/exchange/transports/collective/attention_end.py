@@ -9,13 +9,8 @@ import torch.distributed as dist
 from afdserve.backends.base import Backend
 from afdserve.errors import ExchangeError, Refused
 from afdserve.exchange.control.channel import Channel
-from afdserve.exchange.control.messages import (
-    AttachCollective,
-    Attached,
-    Dispatch,
-    Join,
-    Welcome,
-)
+from afdserve.exchange.control.lane_messages import AttachCollective, Attached, Dispatch, Join
+from afdserve.exchange.control.messages import Welcome
 from afdserve.exchange.lane.base import (
     CHECK_INTERVAL_S,
     Lane,

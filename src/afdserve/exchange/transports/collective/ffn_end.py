@@ -7,7 +7,7 @@ import torch.distributed as dist
 
 from afdserve.backends.base import Backend
 from afdserve.exchange.control.channel import Channel
-from afdserve.exchange.control.messages import (
+from afdserve.exchange.control.lane_messages import (
     Answered,
     Attach,
     AttachCollective,

@@ -5,7 +5,8 @@ from typing import cast
 
 from afdserve.backends.base import Backend
 from afdserve.backends.cpu import host
-from afdserve.exchange.control.messages import Attached, Welcome
+from afdserve.exchange.control.lane_messages import Attached
+from afdserve.exchange.control.messages import Welcome
 from afdserve.exchange.lane.base import Lane, LaneContext, SharedLane
 from afdserve.exchange.lane.doorbell import Doorbell
 from afdserve.exchange.lane.host import HostLane

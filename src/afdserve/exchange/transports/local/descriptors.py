@@ -7,7 +7,8 @@ from afdserve.backends.base import Backend
 from afdserve.backends.memory import HostRegion, Region
 from afdserve.errors import AfdError
 from afdserve.exchange.control.channel import Channel
-from afdserve.exchange.control.messages import AttachLocal, Identity
+from afdserve.exchange.control.lane_messages import AttachLocal
+from afdserve.exchange.control.messages import Identity
 from afdserve.exchange.lane.base import SharedLane
 from afdserve.exchange.lane.doorbell import Doorbell
 from afdserve.exchange.lane.layout import LaneMemory

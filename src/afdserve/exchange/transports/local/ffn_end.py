@@ -3,7 +3,7 @@
 import contextlib
 
 from afdserve.exchange.control.channel import Channel
-from afdserve.exchange.control.messages import Attach, Attached, AttachLocal
+from afdserve.exchange.control.lane_messages import Attach, Attached, AttachLocal
 from afdserve.exchange.lane import layout
 from afdserve.exchange.lane.doorbell import Doorbell
 from afdserve.exchange.lane.layout import LaneMemory

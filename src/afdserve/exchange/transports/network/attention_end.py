@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from afdserve.backends.base import Backend
 from afdserve.config import AfdConfig
-from afdserve.exchange.control.messages import Attached, Identity, Welcome
+from afdserve.exchange.control.lane_messages import Attached
+from afdserve.exchange.control.messages import Identity, Welcome
 from afdserve.exchange.lane.base import Lane
 from afdserve.exchange.transports.connection import Connection
 from afdserve.exchange.transports.local.attention_end import SharedLaneEnd

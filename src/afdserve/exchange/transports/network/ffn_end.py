@@ -12,7 +12,13 @@ import numpy as np
 from afdserve.backends.cpu import host
 from afdserve.errors import ProtocolError
 from afdserve.exchange.control.channel import Channel
-from afdserve.exchange.control.messages import Answered, Attach, Attached, AttachNetwork, Dispatch
+from afdserve.exchange.control.lane_messages import (
+    Answered,
+    Attach,
+    Attached,
+    AttachNetwork,
+    Dispatch,
+)
 from afdserve.exchange.lane.layout import LaneMemory, routing_bytes
 from afdserve.exchange.lane.remote import AnnouncedLane, RankContext, Request
 from afdserve.exchange.transports.base import Attachment, FfnEnd

@@ -14,16 +14,15 @@ import torch
 from afdserve.backends import backend_of
 from afdserve.errors import ProtocolError, Refused
 from afdserve.exchange.control.channel import MAX_MESSAGE_BYTES, Channel
-from afdserve.exchange.control.messages import (
+from afdserve.exchange.control.fields import Message
+from afdserve.exchange.control.lane_messages import (
     Answered,
     Attached,
     AttachLocal,
     AttachNetwork,
     Declined,
-    Heartbeat,
-    Message,
-    Refusal,
 )
+from afdserve.exchange.control.messages import Heartbeat, Refusal
 from afdserve.exchange.lane.doorbell import Doorbell, PollPolicy
 from afdserve.exchange.transports.local.descriptors import open_lanes
 from afdserve.exchange.transports.network.nixl_agent import Agent, Place

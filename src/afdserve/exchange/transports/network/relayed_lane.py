@@ -10,7 +10,7 @@ import torch
 from afdserve.backends import backend_of
 from afdserve.backends.cpu import host
 from afdserve.errors import ProtocolError
-from afdserve.exchange.control.messages import Dispatch
+from afdserve.exchange.control.lane_messages import Dispatch
 from afdserve.exchange.lane import layout
 from afdserve.exchange.lane.doorbell import Doorbell
 from afdserve.exchange.lane.layout import LaneMemory, Rows
