@@ -32,7 +32,7 @@ from afdserve.exchange.lane.layout import dtype_of
 from afdserve.exchange.transports import shares_lanes, transports_of
 from afdserve.exchange.transports.base import AttentionEnd
 from afdserve.logs import log
-from afdserve.placement import Placement
+from afdserve.placement import NOBODY, Placement, shard_experts
 
 WATCH_S = 0.1
 
@@ -131,6 +131,17 @@ class Exchange:
         room, config = self.config.resident_experts, self.config
         by_default = self._has_cpu_rank and self.backend.graphs and shares_lanes(config)
         return room.is_given or (room.is_auto and by_default)
+
+    def own_slice(self, rank: int, ranks: int) -> None:
+        """Leave all but a slice of the experts to the other `ranks`, which get the same tokens.
+
+        Call it after `connect`, and before `keep_experts`.
+        """
+        own, owners = (
+            shard_experts(rank, ranks, self.identity.experts),
+            self.lanes[0].context.owners,
+        )
+        owners[:, : own.start] = owners[:, own.stop :] = NOBODY
 
     def keep_experts(self, spare: int | None = None) -> int:
         """Keep experts resident as `resident_experts` says. Call it once, after `connect`.

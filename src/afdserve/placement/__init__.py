@@ -15,7 +15,8 @@ PLACE_BITS = 16
 RESIDENT = MAX_FFN_RANKS
 """The owner that stands for the attention rank itself. Its places are the slots of its cache."""
 NOBODY = -1
-"""The entry of a pick that adds nothing, because its id is not one of the model's experts."""
+"""The entry of a pick that adds nothing here: its id names no expert, or another
+tensor-parallel rank answers for it."""
 
 
 def entry(owner: int, place: int = 0) -> int:

@@ -48,6 +48,8 @@ class Seam:
     halves: MicroBatchSwitch
     in_dummy_run: bool = False
     """During vLLM's dummy runs. They send nothing, unless they are being captured."""
+    slices_experts: bool = False
+    """Whether tensor-parallel ranks divide the experts among them, and not the tokens."""
 
     @contextlib.contextmanager
     def dummy_run(self) -> Iterator[None]:
@@ -94,7 +96,7 @@ class RemoteMethod(FusedMoEMethodBase):
                 shared_experts(shared_experts_input, SharedExpertsOrder.MK_INTERNAL_OVERLAPPED)
 
         # Each tensor-parallel rank sends its share; vLLM's all-reduce puts the result together.
-        rank, ranks = self.moe.tp_rank, self.moe.tp_size
+        rank, ranks = (0, 1) if seam.slices_experts else (self.moe.tp_rank, self.moe.tp_size)
         rows = range(len(x) * rank // ranks, len(x) * (rank + 1) // ranks)
         if seam.in_dummy_run and not seam.exchange.backend.capturing():
             rows = range(0)

@@ -13,6 +13,7 @@ from afdserve.attention.resident.policy_kernels import KernelPolicy
 from afdserve.attention.resident.state import FULL_SCORE, CacheState, Rates, copies_in
 from afdserve.attention.resident.stream_cache import StreamCache
 from afdserve.experts.cuda.card import Card
+from afdserve.placement import NOBODY
 from tests.attention.resident import cases
 
 NAMES = ("Stream", "Event", "stream", "current_stream", "synchronize")
@@ -30,7 +31,9 @@ def check_decisions(seed, layers=3):
     draw = random.Random(seed)
     experts, top_k = draw.choice([(5, 2), (12, 3), (40, 6)])
     rates = Rates(draw.choice([5e-5, 2e-4, 2e-3]), 2e-4, 4e-6)
-    state = CacheState(cases.shard_table(layers, experts), draw.randint(1, 2 * experts), rates)
+    owners = cases.shard_table(layers, experts)
+    owners[:, : seed % 2 * experts // 2] = NOBODY
+    state = CacheState(owners, draw.randint(1, 2 * experts), rates)
     state.scores.random_(FULL_SCORE // 2, generator=torch.Generator().manual_seed(seed))
     state.scores[:, ::2] = 0
     kernels, (twin, policy) = KernelPolicy(state, state.totals.clone()), cases.twin_of(state)

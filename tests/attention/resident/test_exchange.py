@@ -49,6 +49,24 @@ def test_each_pick_is_computed_and_counted_once(room, connector):
         eventually(lambda: tuple(map(d.status().of("attention")[0].get, names)) == counts)
 
 
+@pytest.mark.parametrize("room", ["0", "20%", "60%"])
+def test_ranks_with_a_slice_of_the_experts_each_add_up_to_the_answer_and_to_one_cache(room):
+    with Deployment() as d:
+        d.sharing_ffn()
+        ranks = [d.attention(rank, resident_experts=room) for rank in range(2)]
+        for rank, exchange in enumerate(ranks):
+            exchange.own_slice(rank, 2)
+            exchange.keep_experts()
+        for seed, tokens in enumerate(STEPS):
+            for layer in range(toy.LAYERS):
+                batch = toy.batch(tokens, 10 * seed + layer)
+                answer = sum(exchange.compute(layer, *batch) for exchange in ranks)
+                torch.testing.assert_close(answer, toy.expected(layer, *batch))
+        counted = [exchange.heartbeat().counters for exchange in ranks]
+    assert sum(x.resident_picks + x.fetched_picks + x.sent_picks for x in counted) == PICKS
+    assert (sum(x.resident_picks for x in counted) == PICKS) == (room == "60%")
+
+
 @pytest.mark.parametrize("connector", ["local", "network", "collective"])
 @pytest.mark.parametrize("room", [0, "auto"])
 def test_by_default_a_cpu_rank_sends_every_pick(room, connector):
@@ -200,7 +218,7 @@ def test_room_that_cannot_work_is_refused(settings, says):
 def slots(room, spare_experts=None):
     layers = [toy.weights(layer) for layer in range(toy.LAYERS)]
     spare = None if spare_experts is None else spare_experts * SIZE + work_bytes(layers[0], 9)
-    return slots_for(parse_room(room), layers, spare, 9)
+    return slots_for(parse_room(room), layers, range(toy.EXPERTS), spare, 9)
 
 
 def test_slots_follow_the_room_and_the_spare_memory():

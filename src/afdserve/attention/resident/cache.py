@@ -51,9 +51,9 @@ class ResidentCache(ABC):
     ) -> None:
         """`layers` is the host copy, which must stay unchanged while the cache lives.
 
-        `owners` is int32 [layers, experts] on the attention device, with a shard in each entry.
-        The cache rewrites it in place from here on. It takes no more `slots` than there are
-        experts, and starts full.
+        `owners` is int32 [layers, experts] on the attention device, with a shard in each entry, or
+        NOBODY outside this rank's slice. The cache rewrites it in place from here on. It takes no
+        more `slots` than there are experts, and starts full.
         """
         check_alike(layers)
         shape = len(layers), len(layers[0].up)
@@ -95,8 +95,11 @@ class ResidentCache(ABC):
         """As of the last `plan` that the device has run. Any thread may ask, and none waits."""
 
     def _fill(self, cached: ExpertWeights) -> None:
+        first = self.state.own.start
         for layer, part in zip(self._layers, self.state.first_slots, strict=True):
-            copy_experts(layer, slice(len(part)), cached, slice(part.start, part.stop))
+            copy_experts(
+                layer, slice(first, first + len(part)), cached, slice(part.start, part.stop)
+            )
 
     def _begin_staging(self, layer: int, picks: int) -> bool:
         """Whether to stage experts of the next layer now. Of two micro-batches, the first does."""

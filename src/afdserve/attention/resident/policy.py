@@ -24,7 +24,7 @@ from afdserve.attention.resident.state import (
     PREFILL_SHIFT,
     CacheState,
 )
-from afdserve.placement import PLACE_BITS
+from afdserve.placement import NOBODY, PLACE_BITS
 
 
 class Policy:
@@ -41,6 +41,7 @@ class Policy:
         state, chosen = self._state, ids.numpy()[: max(int(real_tokens), 0)]
         valid = chosen[(chosen >= 0) & (chosen < state.experts)]
         counts = np.bincount(valid, minlength=state.experts)
+        counts[self._owners[layer] == NOBODY] = 0
         resident = self._owners[layer] >= FIRST_SLOT
         fetched = np.zeros_like(resident)
         if state.adapts:
@@ -62,7 +63,8 @@ class Policy:
         Neither layer loses a resident. The new ones stay until `layer` has been planned.
         """
         state = self._state
-        missing = np.flatnonzero(self._owners[layer] < FIRST_SLOT)
+        entries = self._owners[layer]
+        missing = np.flatnonzero((entries != NOBODY) & (entries < FIRST_SLOT))
         missing = missing[np.argsort(-self._scores[layer, missing], kind="stable")]
         slots = self._victims(np.isin(self._holders // state.experts, (layer - 1, layer)))
         count = min(int(state.depth), state.most_staged, len(missing), len(slots))

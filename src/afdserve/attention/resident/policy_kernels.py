@@ -15,6 +15,7 @@ from afdserve.backends import backend_of
 from afdserve.backends.cuda.early_launch import after_previous
 
 PLACE_BITS = tl.constexpr(placement.PLACE_BITS)
+NOBODY = tl.constexpr(placement.NOBODY)
 PLACE_MASK = tl.constexpr(constants.PLACE_MASK)
 FIRST_SLOT = tl.constexpr(constants.FIRST_SLOT)
 FULL_SCORE = tl.constexpr(constants.FULL_SCORE)
@@ -92,6 +93,7 @@ def _plan(  # type: ignore[no-untyped-def]
         chosen = tl.load(ids + at, at < tokens * K, other=-1)
         valid = (chosen >= 0) & (chosen < EXPERTS)
         counts += tl.histogram(tl.where(valid, chosen, 0), BLOCK_E, mask=valid)
+    counts = tl.where(places + FIRST_SLOT == NOBODY, 0, counts)
     resident = tl.sum(tl.where(places >= 0, counts, 0)).to(tl.int64)
     sent, fetched = tl.sum(counts) - resident, resident * 0
 
@@ -145,7 +147,8 @@ def _stage(  # type: ignore[no-untyped-def]
     BLOCK_S: tl.constexpr,
 ):  # fmt: skip
     experts, slots, first = tl.arange(0, BLOCK_E), tl.arange(0, BLOCK_S), layer * EXPERTS
-    missing = tl.load(owners + first + experts, experts < EXPERTS, other=FIRST_SLOT) < FIRST_SLOT
+    entries = tl.load(owners + first + experts, experts < EXPERTS, other=NOBODY)
+    missing = (entries != NOBODY) & (entries < FIRST_SLOT)
     score = tl.load(scores + first + experts, missing, other=0)
     held = tl.load(holders + slots, slots < SLOTS, other=0)
     in_use = (held >= first - EXPERTS) & (held < first + EXPERTS)

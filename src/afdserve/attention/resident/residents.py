@@ -12,7 +12,7 @@ from afdserve.attention.link import Link
 from afdserve.attention.resident.cache import ResidentCache, check_alike, copy_experts, empty_slots
 from afdserve.attention.resident.host_cache import HostCache
 from afdserve.attention.resident.source import ExpertSource
-from afdserve.attention.resident.state import MAX_SLOTS, Rates
+from afdserve.attention.resident.state import MAX_SLOTS, Rates, own_experts
 from afdserve.backends.base import Backend
 from afdserve.backends.cpu import host
 from afdserve.config import Room
@@ -49,13 +49,16 @@ def _borrow(links: Sequence[Link], caller: Caller, context: LaneContext) -> Expe
     return source
 
 
-def slots_for(room: Room, layers: list[ExpertWeights], spare: int | None, picks: int) -> int:
+def slots_for(
+    room: Room, layers: list[ExpertWeights], own: range, spare: int | None, picks: int
+) -> int:
     """`spare` is the device memory that the slots and their work may take, if that is known."""
+    most = len(layers) * len(own)
     size, total = expert_bytes(layers[0]), sum(len(layer.up) for layer in layers)
     fitting = total if spare is None else max(spare - work_bytes(layers[0], picks), 0) // size
     if room.is_auto:
-        return min(fitting, total, MAX_SLOTS)
-    slots = min(room.bytes // size if room.bytes else max(round(room.share * total), 1), total)
+        return min(fitting, most, MAX_SLOTS)
+    slots = min(room.bytes // size if room.bytes else max(round(room.share * total), 1), most)
     if not slots:
         raise ConfigError(
             f"--resident-experts {room} is less than one expert, which takes {size / 2**20:.3g} "
@@ -93,13 +96,15 @@ def _open_cache(
             "Raise the limit on locked memory, or free some.", error,
         )  # fmt: skip
         mapped, fetch_s = [], math.inf
-    rates = Rates(fetch_s, source.shared.send_s, source.shared.pick_s)
+    # Each tensor-parallel rank has a link of its own, but they share the cores.
+    sharers = owners.shape[1] / len(own_experts(owners))
+    rates = Rates(fetch_s, sharers * source.shared.send_s, sharers * source.shared.pick_s)
     size, total = expert_bytes(layers[0]), owners.numel()
     log.info(
         "%d of %d experts (%.2f GiB) are resident on %s. Host memory has them all (%.2f GiB); a "
         "missing one is fetched at %.1f GB/s, or computed there at %.1f GB/s.",
         slots, total, slots * size / GIB, backend.device, total * size / GIB,
-        size / fetch_s / 1e9, size / rates.send_s / 1e9,
+        size / fetch_s / 1e9, size / source.shared.send_s / 1e9,
     )  # fmt: skip
     if not backend.graphs:
         return HostCache(layers, owners, slots, rates)
@@ -132,7 +137,7 @@ class Residents:
                 f"No experts can be resident: {reason}. Change that, or drop --resident-experts."
             ) from None
         layers, picks = source.copy.layers(), context.capacity * context.identity.top_k
-        if not (slots := slots_for(room, layers, spare, picks)):
+        if not (slots := slots_for(room, layers, own_experts(context.owners), spare, picks)):
             log.info("No experts are resident: the KV cache leaves no room.")
             source.copy.region.close()
             return None

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from afdserve.errors import ConfigError
-from afdserve.placement import PLACE_BITS, RESIDENT, entry
+from afdserve.placement import NOBODY, PLACE_BITS, RESIDENT, entry
 
 MAX_SLOTS = 1 << PLACE_BITS
 PLACE_MASK = MAX_SLOTS - 1
@@ -52,23 +52,30 @@ class PickCounts(NamedTuple):
     sent: int
 
 
+def own_experts(owners: torch.Tensor) -> range:
+    """Those whose picks this rank answers for. The rest are other tensor-parallel ranks'."""
+    first, last = (owners[0] != NOBODY).nonzero()[[0, -1], 0].tolist()
+    return range(first, last + 1)
+
+
 class CacheState:
     """Tensors on the device of `owners`, int32 unless noted. None is ever reallocated.
 
     Experts are numbered `layer * experts + expert` where they are not indexed by layer. No slot
-    is ever empty: at first each layer has an equal part of them, for its first experts.
+    is ever empty: at first each layer has an equal part of them, for its first own experts.
     """
 
     def __init__(self, owners: torch.Tensor, slots: int, rates: Rates) -> None:
         """Takes `owners` [layers, experts] over, and enters the first residents in it."""
         self.layers, self.experts = layers, experts = owners.shape
-        self.slots = slots = min(slots, layers * experts)
+        self.own = own = own_experts(owners)
+        self.slots = slots = min(slots, layers * len(own))
         if not 0 < slots <= MAX_SLOTS:
             raise ConfigError(f"Room for {slots} resident experts is outside 1 to {MAX_SLOTS}.")
         self.rates = rates
-        self.adapts = slots < layers * experts and math.isfinite(rates.fetch_s)
+        self.adapts = slots < layers * len(own) and math.isfinite(rates.fetch_s)
         """Whether the residents can change."""
-        self.most_staged = min(slots, experts) // 4 if self.adapts else 0
+        self.most_staged = min(slots, len(own)) // 4 if self.adapts else 0
         self.first_slots = [
             range(layer * slots // layers, (layer + 1) * slots // layers) for layer in range(layers)
         ]
@@ -78,7 +85,7 @@ class CacheState:
         held = [
             layer * experts + expert
             for layer, part in enumerate(self.first_slots)
-            for expert in range(len(part))
+            for expert in own[: len(part)]
         ]
         self.holders = owners.new_tensor(held)
         """[slots]: the expert in each slot."""

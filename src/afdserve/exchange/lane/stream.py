@@ -89,7 +89,7 @@ def _dispatch(  # type: ignore[no-untyped-def]
         tl.store(lane_weights + at, weight, real)
         tl.store(picks + at, pick, inside)
         owner = pick >> PLACE_BITS
-        sent += (known & (owner < SHARDS)).to(tl.int32)
+        sent += ((owner != NOBODY) & (owner < SHARDS)).to(tl.int32)
         for word in tl.static_range((SHARDS + 31) // 32):  # The owners, as sets of 32 bits.
             seen = tl.reduce(tl.where(owner >> 5 == word, 1 << (owner & 31), 0), 0, _either)
             asked |= tl.where(shard >> 5 == word, seen >> (shard & 31) & 1, 0)

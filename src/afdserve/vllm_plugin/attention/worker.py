@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
+from vllm.distributed import get_tp_group
 from vllm.utils.import_utils import resolve_obj_by_qualname
 from vllm.v1.outputs import AsyncModelRunnerOutput
 
@@ -147,7 +148,12 @@ class AttentionWorker(Base):
         support_for().size_kv_cache(self)
         with self.afd_seam.dummy_run():
             for_kv = int(super().determine_available_memory())
-        if (exchange := self.afd_seam.exchange).may_keep_experts:
+        exchange, group = self.afd_seam.exchange, get_tp_group()
+        # One rank decides for all, since they may have met different replicas.
+        if group.broadcast_object(exchange.may_keep_experts):
+            if group.world_size <= exchange.identity.experts:
+                exchange.own_slice(group.rank_in_group, group.world_size)
+                self.afd_seam.slices_experts = True
             with _reported():
                 for_kv = keep_experts(self, exchange, for_kv)
                 exchange.warm_up()
