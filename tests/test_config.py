@@ -43,7 +43,10 @@ def test_values_are_read_as_people_mean_them(written, field, meant):
     ("name", "transport", "is_async"),
     [
         ("P2pNcclAFDConnector", "auto", False),
+        ("DeepEPM2NAFDConnector", "auto", False),
+        ("GpuAsyncAFDConnector", "auto", True),
         ("CAMP2pAFDConnector", "collective", False),
+        ("P2pHcclAFDConnector", "collective", False),
         ("CAMAsyncAFDConnector", "collective", True),
     ],
 )

@@ -33,8 +33,12 @@ from afdserve.errors import ConfigError
 EXTRA = "connector_extra_config"
 TRANSPORTS = ("auto", "local", "network", "collective")
 ASYNC_CONNECTOR = "CAMAsyncAFDConnector"
+ALWAYS_ASYNC = (ASYNC_CONNECTOR, "GpuAsyncAFDConnector")
 CONNECTOR_ALIASES = {
     "P2pNcclAFDConnector": "auto",
+    "DeepEPM2NAFDConnector": "auto",
+    "GpuAsyncAFDConnector": "auto",
+    "P2pHcclAFDConnector": "collective",
     "CAMP2pAFDConnector": "collective",
     ASYNC_CONNECTOR: "collective",
 }
@@ -128,9 +132,10 @@ def parse_config(raw: Any) -> AfdConfig:
     """Check what a user wrote under `"afd"`. A null value stands for the default."""
     values = parse_each(raw)
     connector = values.get("connector", "auto")
-    if connector == ASYNC_CONNECTOR and not values.setdefault("async", True):
+    if connector in ALWAYS_ASYNC and not values.setdefault("async", True):
         raise ConfigError(
-            f'{ASYNC_CONNECTOR} is always async. Drop "async": false, or use "collective".'
+            f'{connector} is always async. Drop "async": false, or use '
+            f'"{CONNECTOR_ALIASES[connector]}".'
         )
     notes: list[str] = []
     if not values.pop("compute_gate_on_attention", True):

@@ -80,7 +80,7 @@ class AfdConfig(msgspec.Struct, frozen=True, kw_only=True):
     bind_host: str | None = None
 
     def endpoint(self, rank: int) -> Endpoint:
-        """Where FFN rank `rank` listens."""
+        """Where FFN rank `rank` is dialled."""
         if not self.ffn_endpoints:
             return Endpoint(self.host, self.port + rank)
         if rank >= len(self.ffn_endpoints):
@@ -89,6 +89,11 @@ class AfdConfig(msgspec.Struct, frozen=True, kw_only=True):
                 "has none. List one for every FFN rank."
             )
         return self.ffn_endpoints[rank]
+
+    def bind_endpoint(self, rank: int) -> Endpoint:
+        """Where FFN rank `rank` listens."""
+        host, port = self.endpoint(rank)
+        return Endpoint(self.bind_host or host, port)
 
     def shards(self) -> int:
         """For a host that starts FFN ranks: as given, or as the lists imply."""

@@ -74,7 +74,7 @@ def _serve(
     check_interface(config.connector_extra_config.network_interface)
     server = FfnRank(config, rank)
     if http_port is not None:
-        endpoint = Endpoint(config.endpoint(rank).host, http_port)
+        endpoint = Endpoint(config.bind_endpoint(rank).host, http_port)
         serve_health(endpoint, "--http-port", lambda: merge([server.report()]))
 
     from afdserve.vllm_plugin.devices import support_for

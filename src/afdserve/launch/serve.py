@@ -61,7 +61,7 @@ def answers_health(endpoint: Endpoint, *, tls: bool = False) -> bool:
 
 
 def preflight(deployment: Deployment) -> None:
-    wanted = [(deployment.config.endpoint(rank), "--afd-port") for rank in deployment.ffn]
+    wanted = [(deployment.config.bind_endpoint(rank), "--afd-port") for rank in deployment.ffn]
     for endpoint, _ in wanted:
         check_may_listen(endpoint.host)
     ffn_flag = "--ffn-http-port" if deployment.attention else "--port"
