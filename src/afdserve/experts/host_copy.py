@@ -14,49 +14,76 @@ from afdserve.backends.base import Backend
 from afdserve.backends.cpu import host
 from afdserve.backends.memory import HostRegion
 from afdserve.errors import ProtocolError
+from afdserve.experts.formats import UNQUANTISED, Packed
 from afdserve.experts.manifest import Manifest, StoredLayer, StoredTensor
-from afdserve.experts.reference import ExpertWeights
+from afdserve.experts.reference import FIELDS, ExpertWeights
 
 NAME = "afd-experts"
 
 
-def _stored(layers: list[ExpertWeights]) -> Manifest:
-    size, stored = 0, []
-    for layer in layers:
-        tensors: dict[Any, StoredTensor] = {}
-        for name, tensor in layer.tensors().items():
+def _in_pages(size: int) -> int:
+    return size + -size % mmap.PAGESIZE
+
+
+class Arena:
+    """Where a host copy is built. Only the pages that are written take memory."""
+
+    def __init__(self, most: int) -> None:
+        self.region, self.used = HostRegion(most, None, NAME), 0
+
+    def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        """Zeros."""
+        start, size = self.used, math.prod(shape) * dtype.itemsize
+        self.used += _in_pages(size)
+        return self.region.data[start : start + size].view(dtype).view(shape)
+
+    def holding(self, tensor: torch.Tensor) -> torch.Tensor:
+        """`tensor` if it lies here, else a copy that does."""
+        inside = 0 <= self._offset(tensor) < self.used
+        return tensor if inside else self.allocate(tensor.shape, tensor.dtype).copy_(tensor)
+
+    def describe(self, layer: ExpertWeights) -> StoredLayer:
+        tensors = {}
+        for name, tensor in layer.converted(self.holding).tensors().items():
             dtype: Any = str(tensor.dtype).removeprefix("torch.")
-            tensors[name] = StoredTensor(size, dtype, tuple(tensor.shape))
-            size += tensor.nbytes + -tensor.nbytes % mmap.PAGESIZE
-        stored.append(StoredLayer(tensors, layer.activation, layer.weight_on_input))
-    return Manifest(size, tuple(stored))
+            tensors[name] = StoredTensor(self._offset(tensor), dtype, tuple(tensor.shape))
+        return StoredLayer(tensors, layer.activation, layer.weight_on_input, layer.format.layouts)
+
+    def _offset(self, tensor: torch.Tensor) -> int:
+        return tensor.data_ptr() - self.region.data.data_ptr()
 
 
 class HostCopy:
-    def __init__(self, manifest: Manifest, descriptor: int | None = None) -> None:
-        """Zeroed memory for `manifest`, or the copy that another process holds."""
+    def __init__(self, manifest: Manifest, descriptor: int) -> None:
+        """The copy in that memory, which may be another process's."""
         self.manifest, self.region = manifest, HostRegion(manifest.size, descriptor, NAME)
 
     @classmethod
-    def taking(cls, layers: list[ExpertWeights]) -> "HostCopy":
-        """Moves unquantised layers here and empties the list, so only one is ever held twice."""
-        copy = cls(_stored(layers))
-        for target in copy.layers():
-            for name, tensor in layers.pop(0).tensors().items():
-                getattr(target, name).copy_(tensor)
+    def taking(cls, layers: list[ExpertWeights], arena: Arena | None = None) -> "HostCopy":
+        """Moves the layers here and empties the list, so only one is ever held twice.
+
+        What they have in `arena` stays where it is, and the rest joins it.
+        """
+        sizes = [_in_pages(x.nbytes) for layer in layers for x in layer.tensors().values()]
+        arena = arena or Arena(sum(sizes))
+        stored = tuple(arena.describe(layers.pop(0)) for _ in range(len(layers)))
+        copy = cls(Manifest(arena.used, stored), arena.region.fd)
+        arena.region.close()
         return copy
 
     def layers(self, backend: Backend | None = None) -> list[ExpertWeights]:
         """As the host addresses them, or `backend`, for which that pins them."""
         data = (backend or host()).view(self.region)
-        return [
-            ExpertWeights(
-                **dict(self._tensors(data, layer)),
-                activation=layer.activation,
-                weight_on_input=layer.weight_on_input,
-            )
-            for layer in self.manifest.layers
-        ]
+        return [self._layer(data, layer) for layer in self.manifest.layers]
+
+    def _layer(self, data: torch.Tensor, layer: StoredLayer) -> ExpertWeights:
+        tensors = dict(self._tensors(data, layer))
+        return ExpertWeights(
+            **{name: tensors[name] for name in FIELDS if name in tensors},
+            activation=layer.activation,
+            weight_on_input=layer.weight_on_input,
+            format=Packed.of(layer.layouts, tensors) if layer.layouts else UNQUANTISED,
+        )
 
     @staticmethod
     def _tensors(data: torch.Tensor, layer: StoredLayer) -> Iterator[tuple[str, Any]]:

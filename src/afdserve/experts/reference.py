@@ -1,15 +1,19 @@
 """What a layer of routed experts computes, written for reading."""
 
+import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
 
 from afdserve.errors import ConfigError
-from afdserve.experts.formats import DOWN, UNQUANTISED, UP, ExpertFormat
+from afdserve.experts.formats import DOWN, UNQUANTISED, UP, ExpertFormat, Packed
+from afdserve.experts.packing import PackedMatrices
 
 Activation = Callable[[torch.Tensor], torch.Tensor]
+FIELDS = ("up", "down", "up_bias", "down_bias")
 
 
 def _gated(function: Activation) -> Activation:
@@ -40,7 +44,10 @@ ACTIVATIONS: dict[str, Activation] = {
 
 @dataclass
 class ExpertWeights:
-    """`up` is [experts, 2 * width, hidden], gate first, and `down` [experts, hidden, width]."""
+    """`up` is [experts, 2 * width, hidden], gate first, and `down` [experts, hidden, width].
+
+    In a packed format they hold those matrices' codes, in other shapes.
+    """
 
     up: torch.Tensor
     down: torch.Tensor
@@ -50,10 +57,27 @@ class ExpertWeights:
     weight_on_input: bool = False
     format: ExpertFormat = UNQUANTISED
 
+    @classmethod
+    def packed(cls, up: PackedMatrices, down: PackedMatrices, **others: Any) -> Self:
+        return cls(up.codes, down.codes, format=Packed((up.packing, down.packing)), **others)
+
+    @property
+    def sizes(self) -> tuple[int, int]:
+        """The hidden size and the width."""
+        if layouts := self.format.layouts:
+            return layouts[DOWN].rows, layouts[DOWN].columns
+        return self.down.shape[1], self.down.shape[2]
+
     def tensors(self) -> dict[str, torch.Tensor]:
-        """Those that it has, by name."""
-        names = ("up", "down", "up_bias", "down_bias")
-        return {name: tensor for name in names if (tensor := getattr(self, name)) is not None}
+        """All that its experts consist of, by name. Each is [experts, ...]."""
+        own = {name: tensor for name in FIELDS if (tensor := getattr(self, name)) is not None}
+        return own | self.format.tensors()
+
+    def converted(self, function: Callable[[torch.Tensor], torch.Tensor]) -> Self:
+        """The same kind of layer, with `function` of each of `tensors()`."""
+        tensors = {name: function(tensor) for name, tensor in self.tensors().items()}
+        own: dict[str, Any] = {name: tensors.get(name) for name in FIELDS}
+        return dataclasses.replace(self, **own, format=self.format.with_tensors(tensors))
 
     def __post_init__(self) -> None:
         if self.activation not in ACTIVATIONS:

@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from afdserve.experts.bank import ExpertBank
 from afdserve.experts.cpu.layer import CompiledLayer
 from afdserve.experts.cpu.matmul import grouped_matmul, narrowed
-from afdserve.experts.formats import UNQUANTISED
-from afdserve.experts.reference import ACTIVATIONS, ExpertWeights
+from afdserve.experts.formats import UNQUANTISED, Packed
+from afdserve.experts.reference import ACTIVATIONS, ExpertWeights, reference_experts
 
 
 class CpuExperts(ExpertBank):
@@ -24,7 +24,7 @@ class CpuExperts(ExpertBank):
 
     @classmethod
     def of(cls, layer: ExpertWeights, total: int) -> Self | None:
-        return cls(layer) if layer.format == UNQUANTISED else None
+        return cls(layer) if layer.format == UNQUANTISED or layer.format.layouts else None
 
     def __call__(
         self, hidden: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor
@@ -32,6 +32,8 @@ class CpuExperts(ExpertBank):
         compiled = self._compiled
         if compiled and (format := compiled.format_for(hidden.dtype, ids.numel())) is not None:
             return compiled(hidden, ids, weights, format)
+        if isinstance(self.weights.format, Packed):
+            return reference_experts(self.weights, hidden, ids, weights)
         return self._in_steps(hidden, ids, weights)
 
     def in_place(

@@ -44,6 +44,8 @@ class CompiledLayer:
     @classmethod
     def of(cls, layer: ExpertWeights) -> "CompiledLayer | None":
         """None if there is no kernel, or it does not take such a layer."""
+        if layer.format.layouts:
+            return None
         suits = all(map(matmul.suits_kernel, (layer.up, layer.down)))
         alike = layer.up.dtype == layer.down.dtype and layer.activation in ACTIVATIONS
         return cls(layer, kernel) if suits and alike and (kernel := matmul.kernel()) else None
