@@ -1,67 +1,164 @@
-"""A quick fingerprint of a checkpoint's contents, independent of its path.
+"""A quick fingerprint of a checkpoint's routed experts, independent of its path and other weights.
 
 Reading hundreds of gigabytes at every start would take minutes, so large tensors are sampled:
-the start, middle and end of each matrix, and of each expert in a stacked tensor. That tells
-checkpoints, fine-tunes and swapped experts apart. It is no guard against a few flipped bits.
+the start, middle and end of each expert's matrices. That tells apart checkpoints whose experts
+were trained, quantised or ordered differently. It is no guard against a few changed values.
 """
 
+import contextlib
 import hashlib
 import json
 import os
+import re
 import struct
+import time
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
+from concurrent.futures import Executor, ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 from afdserve.errors import ConfigError
+from afdserve.logs import log
 
 SAMPLE_BYTES = 512
+WHOLE_BYTES = 8192
+"""A part up to this size, such as an expert's scales, is read whole."""
 MAX_HEADER_BYTES = 1 << 27
 OPAQUE_FILE_PARTS = 1024
+READERS = 32
+DIGITS = 16
+SETTLED_S = 2.0
+"""A file that changed more recently could change again without its times showing it."""
 
 
-def _samples(fd: int, start: int, size: int, parts: int) -> Iterator[bytes]:
-    part = size // parts
-    if part <= 3 * SAMPLE_BYTES:
-        yield os.pread(fd, size, start)
-        return
-    for at in range(start, start + part * parts, part):
-        for offset in (0, part // 2, part - SAMPLE_BYTES):
-            yield os.pread(fd, SAMPLE_BYTES, at + offset)
+class Held(NamedTuple):
+    """The experts that FFN ranks hold, as far as is needed to find them among the tensors."""
+
+    layers: tuple[str, ...]
+    """Their names in the model, which share only a number with those in the checkpoint."""
+    experts: int
+    least_bytes: int
+    """Of one layer's experts, in any format."""
+    with_draft: bool = False
 
 
-def _digest(label: str, samples: Iterable[bytes]) -> bytes:
-    return hashlib.sha256(label.encode() + b"".join(samples)).digest()
+class _Tensor(NamedTuple):
+    path: Path
+    name: str
+    dtype: str
+    shape: list[int]
+    start: int
+    size: int
 
 
-def _tensor_digests(fd: int, size: int) -> Iterator[bytes]:
-    (length,) = struct.unpack("<Q", os.pread(fd, 8, 0))
-    if length > min(size, MAX_HEADER_BYTES):
-        raise ValueError("its header is longer than the file")
-    header = json.loads(os.pread(fd, length, 8))
-    header.pop("__metadata__", None)
-    for name, entry in header.items():
-        shape, (begin, end) = entry["shape"], entry["data_offsets"]
-        if 8 + length + end > size:
-            raise ValueError(f"it ends before tensor {name}")
-        parts = max(shape[0], 1) if len(shape) >= 3 else 1
-        samples = _samples(fd, 8 + length + begin, end - begin, parts)
-        yield _digest(f"{name} {entry['dtype']} {shape}", samples)
+def _number(name: str) -> str:
+    return next((word for word in name.split(".") if word.isdigit()), "")
 
 
-def fingerprint(files: Iterable[Path]) -> str:
-    """Equal for equal safetensors weights, however they are divided into files."""
-    digests: list[bytes] = []
-    for path in files:
+def _tensors(path: Path) -> list[_Tensor]:
+    """Any other kind of file counts as one nameless tensor."""
+    size = path.stat().st_size
+    if path.suffix != ".safetensors":
+        return [_Tensor(path, "", str(size), [OPAQUE_FILE_PARTS, 1, 1], 0, size)]
+    try:
         with path.open("rb") as file:
-            fd, size = file.fileno(), path.stat().st_size
-            os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_RANDOM)
-            if path.suffix != ".safetensors":
-                digests.append(_digest(str(size), _samples(fd, 0, size, OPAQUE_FILE_PARTS)))
-                continue
-            try:
-                digests += _tensor_digests(fd, size)
-            except (ValueError, KeyError, struct.error) as error:
-                raise ConfigError(
-                    f"{path} is not a whole safetensors file ({error}). Download it again."
-                ) from None
-    return hashlib.sha256(b"".join(sorted(digests))).hexdigest()[:16]
+            (length,) = struct.unpack("<Q", file.read(8))
+            if length > min(size, MAX_HEADER_BYTES):
+                raise ValueError("its header is longer than the file")
+            header = dict(json.loads(file.read(length)))
+        header.pop("__metadata__", None)
+        tensors = []
+        for name, entry in header.items():
+            begin, end = (8 + length + offset for offset in entry["data_offsets"])
+            if end > size:
+                raise ValueError(f"it ends before tensor {name}")
+            tensors.append(_Tensor(path, name, entry["dtype"], entry["shape"], begin, end - begin))
+        return tensors
+    except (ValueError, KeyError, TypeError, struct.error) as error:
+        raise ConfigError(
+            f"{path} is not a whole safetensors file ({error}). Download it again."
+        ) from None
+
+
+def _of_experts(tensors: list[_Tensor], held: Held) -> list[_Tensor]:
+    """Those under a module `experts`, and stacks with a matrix for each expert, with the scales
+    beside them. If these cannot be all of the experts, every tensor."""
+    stacked = [x for x in tensors if len(x.shape) >= 3 and x.shape[0] == held.experts]
+    stacks = tuple(x.name.removesuffix("weight") for x in stacked)
+    numbers = set(map(_number, held.layers))
+    found = [
+        x
+        for x in tensors
+        if "experts" in x.name.split(".") or x.name.startswith(stacks)
+        if not x.name.endswith("e_score_correction_bias")
+        if held.with_draft or (_number(x.name) in numbers and not re.search(r"\bmtp", x.name))
+    ]
+    sizes: Counter[str] = Counter()
+    for tensor in found:
+        sizes[_number(tensor.name)] += tensor.size
+    if sum(size >= held.least_bytes for size in sizes.values()) >= len(numbers):
+        return found
+    log.info("The experts cannot be told from the other weights, so both sides must share all")
+    return tensors
+
+
+def _sample(fd: int, start: int, size: int) -> bytes:
+    if size <= WHOLE_BYTES:
+        return os.pread(fd, size, start)
+    offsets = 0, size // 2, size - SAMPLE_BYTES
+    return b"".join(os.pread(fd, SAMPLE_BYTES, start + offset) for offset in offsets)
+
+
+def _parts(tensor: _Tensor, experts: int) -> list[tuple[int, int]]:
+    stacked = len(tensor.shape) >= 3 or tensor.shape[:1] == [experts]
+    count = tensor.shape[0] if stacked and tensor.size > WHOLE_BYTES else 1
+    size = tensor.size // count
+    return [(tensor.start + part * size, size) for part in range(count)]
+
+
+def _digests(tensors: list[_Tensor], experts: int, readers: Executor) -> Iterator[bytes]:
+    """Of tensors in one file."""
+    with tensors[0].path.open("rb") as file:
+        fd = file.fileno()
+        os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_RANDOM)
+        reads = [[readers.submit(_sample, fd, *at) for at in _parts(x, experts)] for x in tensors]
+        for tensor, samples in zip(tensors, reads, strict=True):
+            label = f"{tensor.name} {tensor.dtype} {tensor.shape}".encode()
+            yield hashlib.sha256(label + b"".join(x.result() for x in samples)).digest()
+
+
+def _read(files: list[Path], held: Held) -> str:
+    with ThreadPoolExecutor(READERS) as readers:
+        tensors = [x for some in readers.map(_tensors, files) for x in some]
+        by_file = defaultdict(list)
+        for tensor in (chosen := _of_experts(tensors, held)):
+            by_file[tensor.path].append(tensor)
+        log.info("Sampling %d tensors in %d files for the fingerprint", len(chosen), len(by_file))
+        digests = [x for some in by_file.values() for x in _digests(some, held.experts, readers)]
+    return hashlib.sha256(b"".join(sorted(digests))).hexdigest()[:DIGITS]
+
+
+def fingerprint(files: Iterable[Path], held: Held, cache: Path) -> str:
+    """Equal for equal experts in safetensors files, however they are divided into files.
+
+    The result is kept in the folder `cache`, if that can be written.
+    """
+    try:
+        stats = {path: path.stat() for path in sorted(map(Path.absolute, files))}
+        states = [(str(path), x.st_size, x.st_mtime_ns, x.st_ctime_ns) for path, x in stats.items()]
+        # With this file's own text, so that a result never outlives the method that gave it.
+        key = repr((states, held)).encode() + Path(__file__).read_bytes()
+        kept = cache / hashlib.sha256(key).hexdigest()
+        with contextlib.suppress(OSError, ValueError):
+            if len(result := kept.read_text()) == DIGITS:
+                return result
+        settled = all(time.time() - x.st_ctime > SETTLED_S for x in stats.values())
+        result = _read(list(stats), held)
+    except OSError as error:
+        raise ConfigError(f"Cannot read the checkpoint ({error}). Check its files.") from None
+    if settled:
+        with contextlib.suppress(OSError):
+            cache.mkdir(parents=True, exist_ok=True)
+            kept.write_text(result)
+    return result

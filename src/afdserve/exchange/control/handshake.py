@@ -26,7 +26,7 @@ HANDSHAKE_TIMEOUT_S = 5.0
 
 _WRONG_TOKEN = f"the two sides have different {TOKEN} values. Set the same secret on both"
 _FIXES = {
-    "checkpoint": "Give both sides the same weights",
+    "checkpoint": "These are fingerprints of the routed experts: give both sides the same ones",
     "dtype": "Pass the same --dtype to both sides",
     "quantization": "Pass the same --quantization to both sides",
 }
@@ -58,15 +58,24 @@ def check_may_listen(host: str) -> None:
         )
 
 
+def _fields(identity: Identity) -> dict[str, object]:
+    fields = msgspec.structs.asdict(identity)
+    del fields["settings"]
+    names = {f"expert layer {at}": name for at, name in enumerate(identity.layers)}
+    fields["layers"] = f"{len(names)} expert layers"
+    return {**fields, **names, **dict(identity.settings)}
+
+
 def check_identity(attention: Identity, ffn: Identity) -> None:
-    for field, ours in msgspec.structs.asdict(attention).items():
-        theirs = getattr(ffn, field)
-        if ours == theirs:
-            continue
-        if field == "layers":
-            ours, theirs = f"{len(ours)} expert layers", f"{len(theirs)} (or other names)"
-        fix = _FIXES.get(field, "Give both sides the same model and model flags")
-        raise Refused(f"{field} differs: attention has {ours}, the FFN rank has {theirs}. {fix}")
+    ours, theirs = _fields(attention), _fields(ffn)
+    # Most other differences change the fingerprint too, and say more.
+    for field in sorted(ours | theirs, key=lambda field: field == "checkpoint"):
+        if ours.get(field) != theirs.get(field):
+            fix = _FIXES.get(field, "Give both sides the same experts and model flags")
+            raise Refused(
+                f"{field} differs: attention has {ours.get(field)}, the FFN rank has "
+                f"{theirs.get(field)}. {fix}"
+            )
 
 
 def dial(

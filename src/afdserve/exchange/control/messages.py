@@ -26,15 +26,19 @@ BATCH_TOKEN_BOUNDS = tuple(1 << power for power in range(MAX_LANE_TOKENS.bit_len
 
 
 class Identity(msgspec.Struct, frozen=True):
-    """What both sides must agree on. Layers are numbered by their place in `layers`."""
+    """What FFN ranks hold, on which both sides must agree. Layers are numbered by their place in
+    `layers`."""
 
     checkpoint: Name
+    """The fingerprint of the routed experts' weights."""
     dtype: Literal["float32", "bfloat16", "float16"]
     quantization: Name | None
     hidden_size: Index
     experts: Index
     top_k: Index
     layers: Annotated[tuple[Name, ...], msgspec.Meta(max_length=MAX_LAYERS)]
+    settings: Annotated[tuple[tuple[Name, Name], ...], msgspec.Meta(max_length=64)] = ()
+    """Whatever else changes what an expert computes, such as its activation, as (name, value)."""
 
 
 class Caller(msgspec.Struct, frozen=True):
