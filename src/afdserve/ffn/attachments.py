@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-from afdserve.errors import Refused
 from afdserve.exchange import transports
 from afdserve.exchange.control.channel import Channel
 from afdserve.exchange.control.lane_messages import Attach
@@ -10,6 +9,7 @@ from afdserve.exchange.control.messages import Caller
 from afdserve.exchange.lane.layout import LaneMemory
 from afdserve.exchange.lane.remote import RankContext
 from afdserve.exchange.transports.base import Attachment
+from afdserve.exchange.transports.connection import NoRoom
 from afdserve.ffn.loop import Loop
 
 
@@ -18,7 +18,7 @@ class Attachments:
         self._context, self._loop = context, loop
         self._ends = {transport.name: transport.ffn_end(context) for transport in transports.ALL}
         self._open: dict[Caller, tuple[Attachment, int]] = {}
-        self.lanes = self.bytes = 0
+        self.lanes = self.bytes = self.resting_bytes = 0
 
     def open(
         self,
@@ -43,13 +43,13 @@ class Attachments:
     def _check_limits(self, message: Attach, size: int) -> None:
         settings = self._context.settings
         if self.lanes + message.lanes > settings.max_lanes:
-            raise Refused(
+            raise NoRoom(
                 f"it serves its limit of {settings.max_lanes} lanes. Raise max_lanes on it, or "
                 "give this rank other FFN ranks"
             )
         idle = sum(end.idle_bytes(message) for end in self._ends.values())
         if self.bytes + idle + size > settings.max_lane_mib << 20:
-            raise Refused(
+            raise NoRoom(
                 f"lanes of {size >> 20} MiB would take it past its limit of "
                 f"{settings.max_lane_mib} MiB. Raise max_lane_mib on it, or lower lane_tokens"
             )

@@ -7,9 +7,10 @@ from collections.abc import Callable
 from afdserve.errors import ProtocolError, Refused
 from afdserve.exchange.control.channel import Channel
 from afdserve.exchange.control.fields import Message
-from afdserve.exchange.control.lane_messages import Attach, Declined, Dispatch, Join
+from afdserve.exchange.control.lane_messages import Attach, Declined, Dispatch, Full, Join
 from afdserve.exchange.control.messages import BorrowExperts, Caller, Heartbeat, StepCounters
 from afdserve.exchange.transports.base import Attachment
+from afdserve.exchange.transports.connection import NoRoom
 from afdserve.ffn.attachments import Attachments
 from afdserve.ffn.loop import Loop
 from afdserve.logs import log
@@ -74,6 +75,9 @@ class Session:
                 return
         try:
             self.attachment = opening.result()
+        except NoRoom as error:
+            channel.send(Full(str(error), error.passing))
+            raise
         except Refused:
             raise
         except Exception as error:  # The drivers' and NIXL's exceptions share no base class.

@@ -64,6 +64,13 @@ class Declined(Message):
     reason: str
 
 
+class Full(Message):
+    """The FFN rank has no room for the lanes."""
+
+    reason: str
+    passing: bool
+
+
 class Join(Message):
     """`collective`: the attention rank is now waiting for this FFN rank, and no other, to meet."""
 
@@ -88,6 +95,7 @@ LaneMessage = (
     | AttachCollective
     | Attached
     | Declined
+    | Full
     | Join
     | Dispatch
     | Answered

@@ -5,6 +5,12 @@ import os
 import select
 import time
 import weakref
+from typing import Protocol
+
+
+class Bell(Protocol):
+    def ring(self) -> None:
+        """Have a lane looked at. Any thread may call it, and it waits for no peer."""
 
 
 class Doorbell:

@@ -5,11 +5,11 @@ import time
 from collections.abc import Sequence
 
 from afdserve.config import Endpoint
-from afdserve.errors import AfdError
+from afdserve.errors import AfdError, Refused
 from afdserve.exchange.control.channel import Channel
 from afdserve.exchange.control.fields import MAX_LANES_PER_PEER, Message
 from afdserve.exchange.control.handshake import dial
-from afdserve.exchange.control.lane_messages import Answered, Attach, Attached, Declined
+from afdserve.exchange.control.lane_messages import Answered, Attach, Attached, Declined, Full
 from afdserve.exchange.control.messages import Caller, Identity, Welcome
 from afdserve.exchange.lane.doorbell import Doorbell
 
@@ -18,6 +18,15 @@ ATTACH_TIMEOUT_S = 180.0
 
 class Unusable(AfdError):
     """This transport cannot join the two ranks, though another might."""
+
+
+class NoRoom(Refused):
+    """The FFN rank is at a limit on lanes, though a replica may not be."""
+
+    def __init__(self, reason: str, *, passing: bool = False) -> None:
+        super().__init__(reason)
+        self.passing = passing
+        """Whether room will come by itself, once the lanes of departed ranks have rested."""
 
 
 class Connection:
@@ -70,4 +79,6 @@ class Connection:
             self.answers[message.lane].release()
         if isinstance(message, Declined):
             raise Unusable(f"the {self.transport} connector failed: {message.reason}")
+        if isinstance(message, Full):
+            raise NoRoom(message.reason, passing=message.passing)
         return message

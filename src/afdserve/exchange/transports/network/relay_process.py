@@ -21,6 +21,7 @@ from afdserve.exchange.control.lane_messages import (
     AttachLocal,
     AttachNetwork,
     Declined,
+    Full,
 )
 from afdserve.exchange.control.messages import Heartbeat, Refusal
 from afdserve.exchange.lane.doorbell import Doorbell, PollPolicy
@@ -94,7 +95,7 @@ class Peer:
             self._lanes[message.lane].answered()
         elif isinstance(message, Attached):
             self._meet(message)
-        elif isinstance(message, Heartbeat | Declined):
+        elif isinstance(message, Heartbeat | Declined | Full):
             self.near.send(message)
         else:
             raise ProtocolError(f"unexpected {type(message).__name__}")
