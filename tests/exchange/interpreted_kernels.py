@@ -98,6 +98,12 @@ def check_skipped_shards(executors, lane):
     torch.testing.assert_close(answer(lane, 3), toy.expected(0, hidden, ids, weights))
     assert lane.woken[-2:] == [True, True] and not lane.memory.fault[0]
 
+    # Another tensor-parallel rank's experts are neither sent nor counted.
+    sliced = InterpretedLane()
+    sliced.context.owners[:, 1:] = NOBODY
+    sliced.send(0, (hidden, ids, weights), range(3))
+    assert sliced.picks(3).tolist() == [[0, NOBODY, NOBODY]] * 3 and sliced.sent_picks == 3
+
     # Owners beyond the first 32, in one half of a split step.
     held = [()] * 70
     held[0], held[31], held[32], held[69] = (0, 1, 2), (3, 4), (5,), (6,)

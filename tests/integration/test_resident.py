@@ -17,6 +17,7 @@ from tests.toy import eventually
 
 pytestmark = pytest.mark.engine
 KINDS = ("resident_picks", "fetched_picks", "sent_picks")
+NO_PREFIX_CACHE = "--no-enable-prefix-caching"
 MOVING = {"0": KINDS[2:], "20%": KINDS, "100%": KINDS[:1]}
 
 
@@ -47,6 +48,35 @@ def test_tensor_parallel_ranks_with_overlap_share_one_copy_that_outlives_its_ffn
         assert servers.logged("Took over the experts")
         (ffn,) = eventually(lambda: [x for x in servers.status().of("ffn") if x["tokens"]])
         assert host_copies(ffn["pid"]) == {copy}
+
+
+@pytest.mark.parametrize(
+    ("layers", "flags", "kinds"),
+    [
+        ("all", [], KINDS[:1]),
+        pytest.param(1, [], KINDS[::2], marks=pytest.mark.slow),
+        pytest.param(
+            1, ["--resident-experts", "30%", "-tp", 2, *DBO], KINDS, marks=pytest.mark.slow
+        ),
+        pytest.param(1, ["--attention", 2, "--ffn", 2], KINDS[::2], marks=pytest.mark.slow),
+    ],
+)
+def test_resident_layers_are_computed_where_they_are_and_counted_once(
+    checkpoint, layers, flags, kinds
+):
+    model = checkpoint("qwen3_moe")
+    config = json.loads((model / "config.json").read_text())
+    with Servers() as servers:
+        servers.afd_serve(model, "--resident-layers", layers, *flags, *SMALL, NO_PREFIX_CACHE)
+        engines = 2 if "--attention" in flags else 1
+        served = servers.assert_matches_transformers(model, engines=engines)
+        entries = servers.status().of("attention")
+        assert all(entry["state"] == "ready" and entry["steps"] for entry in entries)
+    counted = {kind: sum(entry[kind] for entry in entries) for kind in KINDS}
+    assert tuple(kind for kind in KINDS if counted[kind]) == kinds
+    tokens = sum(len(trace["tokens"]) - 1 for trace in served)
+    picks = tokens * config["num_experts_per_tok"] * config["num_hidden_layers"]
+    assert sum(counted.values()) == picks
 
 
 @pytest.mark.slow

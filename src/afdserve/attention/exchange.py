@@ -62,6 +62,8 @@ class Exchange:
         self.rings = not self.backend.graphs
         """Whether dispatch wakes the FFN ranks. If not, call `ring` as each step begins."""
         self.counters = StepCounters()
+        self.layer_picks = 0
+        """Those of resident layers, which never come here. The rank's owner counts them."""
         self.ready = False
         """Whether the rank reports itself as ready; its owner sets it after warming up."""
         self.before_release: Callable[[str], None] | None = None
@@ -290,8 +292,8 @@ class Exchange:
         transports = sorted({link.transport for link in self.links if link.attached})
         counters = self.counters
         counters.sent_picks = sum(lane.sent_picks for lane in self.lanes)
-        if self._residents:
-            counters.resident_picks, counters.fetched_picks, _ = self._residents.cache.pick_counts()
+        cached, fetched, _ = self._residents.cache.pick_counts() if self._residents else (0, 0, 0)
+        counters.resident_picks, counters.fetched_picks = self.layer_picks + cached, fetched
         return Heartbeat(self.ready, transports, counters)
 
     def link_serving(self, link: Link) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from afdserve.config.settings import (  # noqa: F401
+    ALL_LAYERS,
     CPU,
     DEFAULT_API_PORT,
     DEFAULT_HOST,
@@ -23,6 +24,7 @@ from afdserve.config.values import (
     parse_endpoints,
     parse_host,
     parse_indices,
+    parse_layers,
     parse_room,
     parse_tenant,
     scalar,
@@ -69,6 +71,7 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "afd_process_group_timeout_s": _SECONDS,
     "recovery_timeout_s": _SECONDS,
     "resident_experts": parse_room,
+    "resident_layers": parse_layers,
     "tenant": parse_tenant,
     "bind_host": parse_host,
     EXTRA: scalar(dict),
@@ -165,6 +168,13 @@ def _check_together(config: AfdConfig) -> None:
         raise ConfigError(f"FFN ranks would need ports up to {endpoints[-1].port}. Lower the port.")
     if config.connector == "collective" and config.ffn_replicas > 1:
         raise ConfigError("The collective connector cannot use replicas. Use auto, or drop them.")
+    if config.resident_layers == ALL_LAYERS and (
+        config.resident_experts.is_given or config.enable_dbo or len(endpoints) > 1
+    ):
+        raise ConfigError(
+            "With --resident-layers all no expert is sent, so --resident-experts, --enable-dbo and "
+            "further FFN ranks have no use. Drop those."
+        )
     if config.resident_experts.is_given and config.connector == "collective":
         raise ConfigError("The collective connector cannot keep resident experts. Use auto.")
     if config.resident_experts.is_given and (config.num_ffn_ranks or 1) > 1:

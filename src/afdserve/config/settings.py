@@ -13,6 +13,8 @@ DEFAULT_API_PORT = 8000
 MAX_FFN_RANKS = 128
 MAX_LANE_TOKENS = 8192
 MAX_NAME = 256
+ALL_LAYERS = 1 << 16
+"""What `resident_layers` is for "all"."""
 CPU = "cpu"
 
 Device = int | str
@@ -76,6 +78,7 @@ class AfdConfig(msgspec.Struct, frozen=True, kw_only=True):
     notes: tuple[str, ...] = ()
     """Warnings about the settings, for each process to log once."""
     resident_experts: Room = Room(is_auto=True)
+    resident_layers: int | None = None
     tenant: str | None = None
     bind_host: str | None = None
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from afdserve.config.settings import CPU, MAX_NAME, Device, Endpoint, Room
+from afdserve.config.settings import ALL_LAYERS, CPU, MAX_NAME, Device, Endpoint, Room
 
 
 def suggestion(word: str, known: Collection[str]) -> str:
@@ -87,6 +87,13 @@ def parse_room(value: Any) -> Room:
     if number > 100:
         raise ValueError("a share is at most 100%")
     return Room(share=number / 100)
+
+
+def parse_layers(value: Any) -> int:
+    text = str(value).strip().lower()
+    if text != "all" and not re.fullmatch(r"\d{1,4}", text):
+        raise ValueError("write a number of layers, or all")
+    return ALL_LAYERS if text == "all" else int(text)
 
 
 def scalar(kind: Any, **limits: Any) -> Callable[[Any], Any]:

@@ -13,8 +13,9 @@ from afdserve.backends.devices import (
     find_accelerators,
     forced_cpu,
 )
-from afdserve.config import CPU, AfdConfig, Device, Endpoint
+from afdserve.config import ALL_LAYERS, CPU, AfdConfig, Device, Endpoint
 from afdserve.errors import AfdError, ConfigError, report
+from afdserve.exchange.control.messages import NO_LAYERS
 from afdserve.logs import log
 from afdserve.monitor.health import serve_health
 from afdserve.monitor.status import merge
@@ -68,7 +69,11 @@ def _serve(
 ) -> None:
     # torch and vLLM read the environment as they are imported, and vLLM takes seconds: listen
     # first, so that a port in use is known at once and callers see "starting".
+    import torch
+
+    from afdserve.backends.cpu import host
     from afdserve.exchange.transports.network.nixl_agent import check_interface
+    from afdserve.ffn.executor import EagerExecutor, Executor
     from afdserve.ffn.rank import FfnRank
 
     check_interface(config.connector_extra_config.network_interface)
@@ -77,12 +82,19 @@ def _serve(
         endpoint = Endpoint(config.bind_endpoint(rank).host, http_port)
         serve_health(endpoint, "--http-port", lambda: merge([server.report()]))
 
+    def serve(executor: Executor, opened: torch.device) -> None:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda *_: server.stop())
+        server.serve(executor, opened)
+
+    if config.resident_layers == ALL_LAYERS:
+        server.identify(NO_LAYERS)
+        return serve(EagerExecutor([], range(NO_LAYERS.experts), host().device), host().device)
+
     from afdserve.vllm_plugin.devices import support_for
     from afdserve.vllm_plugin.ffn.engine import ffn_config, ffn_executor
 
     vllm_config = ffn_config(arguments, server.shards)
     opened = support_for().open(device)
     with ffn_executor(vllm_config, server, opened) as executor:
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, lambda *_: server.stop())
-        server.serve(executor, opened)
+        serve(executor, opened)

@@ -28,6 +28,7 @@ SETTING_FLAGS = {
         "V",
         "kept on each attention device: 20%%, 12G, 0 or auto (default)",
     ),
+    "--resident-layers": ("resident_layers", "N", "expert layers kept only there, or all"),
     "--tenant": ("tenant", "NAME", "this server in status and metrics (default: its model's name)"),
     "--connector": ("connector", "NAME", "auto (default), local, network or collective"),
     "--afd-host": ("host", "H", "where FFN rank 0 listens (default 127.0.0.1)"),

@@ -8,7 +8,7 @@ from typing import Any
 from vllm.config import VllmConfig
 
 from afdserve.backends.devices import check_devices, find_accelerators
-from afdserve.config import AfdConfig, parse_config
+from afdserve.config import ALL_LAYERS, AfdConfig, parse_config
 from afdserve.errors import ConfigError
 from afdserve.exchange.control.messages import SERVER_ID
 from afdserve.logs import log
@@ -82,7 +82,8 @@ def adjust_arguments(args: Any, config: AfdConfig) -> None:
         settings["enable_dbo"], args.enable_dbo = True, False
     args.additional_config = {**args.additional_config, "afd": settings}
     support_for().adjust_arguments(args, config)
-    moved.choose_runner(args, splits_steps=bool(settings.get("enable_dbo")))
+    if config.resident_layers != ALL_LAYERS:  # Which runs on whichever runner plain vLLM would.
+        moved.choose_runner(args, splits_steps=bool(settings.get("enable_dbo")))
     # The FFN ranks are the expert parallelism; here it would only switch on sequence parallelism.
     args.enable_expert_parallel = False
     if args.distributed_executor_backend is None and args.tensor_parallel_size == 1:

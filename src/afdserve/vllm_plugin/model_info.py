@@ -36,6 +36,7 @@ QUANTISATION_KEYS = {
 }  # fmt: skip
 """Those that say how numbers are stored and rounded. Others say which modules are quantised."""
 QUANTISED_SIDES = ("weights", "input_activations", "output_activations")
+RESIDENT_MARK = "afd_is_resident"
 
 
 def served_draft(vllm_config: VllmConfig) -> ModelConfig | None:
@@ -50,11 +51,17 @@ def has_experts(model: nn.Module) -> bool:
     return any(isinstance(module, RoutedExperts) for module in model.modules())
 
 
+def resident_layers(model: nn.Module) -> list[RoutedExperts]:
+    """The expert layers that attention ranks hold whole, and FFN ranks do not."""
+    return [module for module in model.modules() if hasattr(module, RESIDENT_MARK)]
+
+
 def expert_layers(model: nn.Module, kind: type[Layer]) -> list[Layer]:
-    """The model's expert layers in order, provided that the seam replaced every one."""
-    layers = [module for module in model.modules() if isinstance(module, RoutedExperts)]
+    """The layers that FFN ranks hold, in order, provided that the seam replaced every one."""
+    resident = resident_layers(model)
+    layers = [x for x in model.modules() if isinstance(x, RoutedExperts) and x not in resident]
     escaped = sorted({type(layer).__name__ for layer in layers if not isinstance(layer, kind)})
-    if escaped or not layers:
+    if escaped or not (layers or resident):
         how = f"its own {', '.join(escaped)}" if escaped else "code of its own"
         raise ConfigError(
             f"{type(model).__name__} computes its experts with {how}, not with vLLM's "
@@ -122,6 +129,8 @@ def _brief(values: list[object]) -> str:
 
 
 def identify(vllm_config: VllmConfig, layers: list[Layer]) -> Identity:
+    if not layers:
+        raise ConfigError("--resident-layers leaves no layer for FFN ranks. Lower it, or say all.")
     if len(layers) > MAX_LAYERS:
         raise ConfigError(f"{len(layers)} expert layers are more than the limit, {MAX_LAYERS}.")
     shapes = {

@@ -4,6 +4,7 @@ The router, shared experts and everything else stay in vLLM's own model code.
 """
 
 import contextlib
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -18,7 +19,11 @@ from vllm.model_executor.model_loader.utils import get_model_architecture
 
 from afdserve.attention.exchange import Exchange
 from afdserve.vllm_plugin.attention.micro_batches import MicroBatchSwitch
-from afdserve.vllm_plugin.model_info import refuse_online_quantization, with_own_loader
+from afdserve.vllm_plugin.model_info import (
+    RESIDENT_MARK,
+    refuse_online_quantization,
+    with_own_loader,
+)
 
 LOADING_METHODS = {"weight_loader", "load_weights", "get_expert_mapping"}
 
@@ -30,14 +35,36 @@ def _only_loads_differently(kind: type) -> bool:
     return bool(own) and own <= LOADING_METHODS  # Those registered below have no methods.
 
 
-def replace_routed_experts(replacement: type[RoutedExperts], model_config: ModelConfig) -> None:
+def _variant(kind: type, mixin: type | None, **attributes: Any) -> type:
+    # Under the same name, by which compressed-tensors decides what is quantised.
+    return type(kind.__name__, (mixin, kind) if mixin else (kind,), attributes)
+
+
+def replace_routed_experts(
+    replacement: type[RoutedExperts],
+    model_config: ModelConfig,
+    resident_layers: int = 0,
+    if_resident: type[RoutedExperts] | None = None,
+) -> None:
     """From now on, vLLM builds `replacement` wherever the model asks for `RoutedExperts`, or for
-    a subclass that computes as it does."""
+    a subclass that computes as it does. The first `resident_layers` stay as they are, or become
+    `if_resident`."""
+    built = itertools.count()
+
+    def choosing(kind: type) -> type:
+        resident = _variant(kind, if_resident, **{RESIDENT_MARK: True})
+        replaced = _variant(kind, replacement)
+
+        def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+            self.__class__ = resident if next(built) < resident_layers else replaced
+            self.__init__(*args, **kwargs)
+
+        return _variant(kind, None, __init__=__init__) if resident_layers else replaced
+
     get_model_architecture(model_config)  # The model's module defines its subclasses.
     for kind in [RoutedExperts, *filter(_only_loads_differently, RoutedExperts.__subclasses__())]:
         op_registry_oot.pop(kind.__name__, None)
-        # Under the same name, by which compressed-tensors decides what is quantised.
-        kind.register_oot(type(kind.__name__, (replacement, kind), {}))
+        kind.register_oot(choosing(kind))
 
 
 @dataclass
@@ -117,7 +144,14 @@ class RemoteExperts(RoutedExperts):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         with torch.device("meta"):
-            super().__init__(*args, **kwargs)
+            try:
+                super().__init__(*args, **kwargs)
+            except (AssertionError, ValueError):
+                # A tensor-parallel slice may cut a format's blocks, but this rank holds none.
+                # The slice comes first, since some loaders copy slices straight in.
+                moe = self.moe_config
+                moe.intermediate_size_per_partition = moe.intermediate_size
+                super().__init__(*args, **kwargs)
         refuse_online_quantization(self)
         for parameter in with_own_loader(self, *args, *kwargs.values()):
             parameter.weight_loader = self.weight_loader

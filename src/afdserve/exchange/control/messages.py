@@ -41,6 +41,10 @@ class Identity(msgspec.Struct, frozen=True):
     """Whatever else changes what an expert computes, such as its activation, as (name, value)."""
 
 
+NO_LAYERS = Identity("no layers", "float32", None, hidden_size=1, experts=1, top_k=1, layers=())
+"""Where every layer is resident. An FFN rank then only gathers the status."""
+
+
 class Caller(msgspec.Struct, frozen=True):
     """An attention rank."""
 

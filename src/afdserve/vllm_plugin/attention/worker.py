@@ -16,7 +16,10 @@ from vllm.utils.import_utils import resolve_obj_by_qualname
 from vllm.v1.outputs import AsyncModelRunnerOutput
 
 from afdserve.attention.exchange import Exchange
+from afdserve.backends.cpu import host
+from afdserve.config import ALL_LAYERS
 from afdserve.errors import AfdError, ConfigError, ExchangeError, report
+from afdserve.exchange.control.messages import NO_LAYERS
 from afdserve.exchange.transports.network.nixl_agent import check_interface
 from afdserve.logs import log
 from afdserve.vllm_plugin.attention.memory import keep_experts
@@ -25,7 +28,13 @@ from afdserve.vllm_plugin.compat import data_parallel, moved
 from afdserve.vllm_plugin.compat.construction import on_construction
 from afdserve.vllm_plugin.configure import settings_of
 from afdserve.vllm_plugin.devices import support_for
-from afdserve.vllm_plugin.model_info import expert_layers, has_experts, identify, served_draft
+from afdserve.vllm_plugin.model_info import (
+    expert_layers,
+    has_experts,
+    identify,
+    resident_layers,
+    served_draft,
+)
 from afdserve.vllm_plugin.seam import RemoteExperts, Seam, replace_routed_experts
 from afdserve.vllm_plugin.weight_guard import SplitWeightGuard
 
@@ -81,8 +90,11 @@ class AttentionWorker(Base):
         data_parallel.restore(vllm_config.model_config)
         self.afd_config = settings_of(vllm_config)
         self.afd_layers: list[RemoteExperts] = []
+        self.afd_resident_picks: int | None = None
+        """Of a token, in resident layers. None until the model is built."""
         super().__init__(vllm_config, *args, **kwargs)
-        replace_routed_experts(RemoteExperts, vllm_config.model_config)
+        resident = self.afd_config.resident_layers or 0
+        replace_routed_experts(RemoteExperts, vllm_config.model_config, resident)
 
     def init_device(self) -> None:
         support_for().before_init_device(self)
@@ -91,9 +103,11 @@ class AttentionWorker(Base):
     def _afd_inspect(self, model: nn.Module) -> None:
         """Called for the model, and then for its draft model if it has one."""
         draft = served_draft(self.vllm_config)
-        if self.afd_layers and not has_experts(model):
+        if self.afd_resident_picks is None:
+            self.afd_resident_picks = sum(layer.top_k for layer in resident_layers(model))
+        elif not has_experts(model):
             return
-        if self.afd_layers and not draft:
+        elif not draft:
             raise ConfigError(
                 "This draft model has routed experts, and FFN ranks serve those only for MTP. Use "
                 "MTP, n-gram speculation or a dense draft model."
@@ -107,11 +121,15 @@ class AttentionWorker(Base):
         """Call once all expert layers are known."""
         config, parallel, layers = self.afd_config, self.parallel_config, self.afd_layers
         check_interface(config.connector_extra_config.network_interface)
+        if config.resident_layers == ALL_LAYERS:
+            identity, device = NO_LAYERS, host().device
+        else:
+            identity, device = identify(self.vllm_config, layers), self.device
         exchange = Exchange(
             config,
-            identify(self.vllm_config, layers),
+            identity,
             parallel.data_parallel_index * parallel.tensor_parallel_size + self.rank,
-            self.device,
+            device,
             lane_count=2 if config.enable_dbo else 1,
             max_tokens=self.scheduler_config.max_num_batched_tokens,
         )
@@ -128,7 +146,7 @@ class AttentionWorker(Base):
         with _reported():
             with on_construction(self._afd_inspect):
                 super().load_model(*args, **kwargs)
-            if not self.afd_layers:
+            if self.afd_resident_picks is None:
                 raise ConfigError(
                     f"--load-format {self.load_config.load_format} builds the model in its own "
                     "way, which AFD cannot check. Use the default format."
@@ -136,7 +154,8 @@ class AttentionWorker(Base):
             seam = self.afd_seam or self._afd_dial()
             exchange = seam.exchange
             exchange.connect()
-            moved.runner_additions().extend(self.model_runner, seam)
+            if self.afd_layers:
+                moved.runner_additions().extend(self.model_runner, seam)
         weights = sum(p.nbytes for p in self.model_runner.get_model().parameters())
         log.info(
             "Attention rank %d holds %.2f GiB of weights", exchange.caller.rank, weights / 2**30
@@ -145,7 +164,8 @@ class AttentionWorker(Base):
 
     def determine_available_memory(self) -> int:
         assert self.afd_seam is not None
-        support_for().size_kv_cache(self)
+        if self.afd_layers:
+            support_for().size_kv_cache(self)
         with self.afd_seam.dummy_run():
             for_kv = int(super().determine_available_memory())
         exchange, group = self.afd_seam.exchange, get_tp_group()
@@ -173,9 +193,18 @@ class AttentionWorker(Base):
         self.afd_seam.exchange.check()
         return output
 
-    def execute_model(self, *args: Any, **kwargs: Any) -> Any:
+    def _afd_count(self, tokens: int) -> None:
+        assert self.afd_seam is not None and self.afd_resident_picks is not None
+        exchange = self.afd_seam.exchange
+        if tokens and exchange.ready:
+            exchange.counters.steps += not self.afd_layers  # Else the runner counts them.
+            # Tensor-parallel ranks compute these picks together.
+            exchange.layer_picks += tokens * self.afd_resident_picks * (self.rank == 0)
+
+    def execute_model(self, scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
+        self._afd_count(scheduler_output.total_num_scheduled_tokens)
         with _reported():
-            return self._afd_checked(super().execute_model(*args, **kwargs))
+            return self._afd_checked(super().execute_model(scheduler_output, *args, **kwargs))
 
     def sample_tokens(self, *args: Any, **kwargs: Any) -> Any:
         with _reported():

@@ -58,6 +58,8 @@ def adjust_arguments(args: Any, config: AfdConfig) -> None:
         raise ConfigError(
             "--enable-return-routed-experts does not work with AFD on Ascend. Drop the flag."
         )
+    if config.resident_layers:
+        raise ConfigError("--resident-layers does not work on Ascend. Drop the flag.")
     npus = accelerators_among([*config.attention_devices, *config.ffn_devices])
     if shared := [device for device in npus if npus.count(device) > 1]:
         raise ConfigError(

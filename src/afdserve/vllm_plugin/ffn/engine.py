@@ -128,7 +128,8 @@ def ffn_executor(
         init_workspace_manager(device)
         support_for().prepare_ffn_rank(vllm_config)
         try:
-            loader = ShardLoader(vllm_config, rank.shard, rank.shards, device)
+            resident = rank.config.resident_layers or 0
+            loader = ShardLoader(vllm_config, rank.shard, rank.shards, device, resident)
             rank.identify(loader.identity)
             banks = _load_banks(loader, rank, device)
         except torch.OutOfMemoryError:

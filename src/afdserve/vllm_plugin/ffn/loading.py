@@ -14,7 +14,7 @@ from afdserve.errors import ConfigError
 from afdserve.vllm_plugin.ffn.shard import ShardExperts
 from afdserve.vllm_plugin.model_info import expert_layers, has_experts, identify, served_draft
 from afdserve.vllm_plugin.plain_experts import PlainMethod
-from afdserve.vllm_plugin.seam import replace_routed_experts
+from afdserve.vllm_plugin.seam import RemoteExperts, replace_routed_experts
 
 
 def _load(
@@ -43,11 +43,18 @@ class ShardLoader:
     """Construction builds the model, and reads no weight."""
 
     def __init__(
-        self, vllm_config: VllmConfig, shard: int, shards: int, device: torch.device
+        self,
+        vllm_config: VllmConfig,
+        shard: int,
+        shards: int,
+        device: torch.device,
+        resident_layers: int = 0,
     ) -> None:
         self._vllm_config, self._shards = vllm_config, shards
         ShardExperts.shard, ShardExperts.shards, ShardExperts.home = shard, shards, device
-        replace_routed_experts(ShardExperts, vllm_config.model_config)
+        replace_routed_experts(
+            ShardExperts, vllm_config.model_config, resident_layers, RemoteExperts
+        )
         with set_default_torch_dtype(vllm_config.model_config.dtype), torch.device("meta"):
             self._models = [(vllm_config.model_config, initialize_model(vllm_config))]
             if draft := served_draft(vllm_config):
