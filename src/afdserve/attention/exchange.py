@@ -32,7 +32,7 @@ from afdserve.exchange.lane.layout import dtype_of
 from afdserve.exchange.transports import shares_lanes, transports_of
 from afdserve.exchange.transports.base import AttentionEnd
 from afdserve.logs import log
-from afdserve.placement import NOBODY, Placement, shard_experts
+from afdserve.placement import NOBODY, Placement
 
 WATCH_S = 0.1
 
@@ -139,10 +139,7 @@ class Exchange:
 
         Call it after `connect`, and before `keep_experts`.
         """
-        own, owners = (
-            shard_experts(rank, ranks, self.identity.experts),
-            self.lanes[0].context.owners,
-        )
+        own, owners = self.placement.slice_of(rank, ranks), self.lanes[0].context.owners
         owners[:, : own.start] = owners[:, own.stop :] = NOBODY
 
     def keep_experts(self, spare: int | None = None) -> int:

@@ -67,6 +67,10 @@ class Placement:
     def shards(self) -> int:
         return len(self.held)
 
+    def slice_of(self, rank: int, ranks: int) -> range:
+        """The experts that a tensor-parallel rank answers for, where each keeps some resident."""
+        return shard_experts(rank, ranks, len(self.table))
+
     def describe(self, shard: int) -> str:
         own = self.held[shard]
         if own and own == tuple(range(own[0], own[-1] + 1)):
