@@ -115,7 +115,7 @@ def test_json_is_versioned_ranked_and_the_same_however_the_file_was_saved(plan):
         ({"num_experts": 0, "hidden_size": 64}, "--gpus 8", 2, "dense model"),
         ({**QWEN3_30B, "hidden_size": "big"}, "--gpus 8", 2, "hidden_size is 'big'"),
         ({"num_experts": 8}, "--gpus 8", 2, "has no hidden_size"),
-        ({**QWEN3_30B, "layer_types": ["mamba"]}, "--gpus 8", 2, "no model of mamba layers"),
+        ({**QWEN3_30B, "layer_types": ["conv"] * 48}, "--gpus 8", 2, "no model of conv layers"),
         ({**QWEN3_30B, "attn_layer_period": 8}, "--gpus 8", 2, "no model of attn_layer_period"),
         ({"ffn_config": {"moe_num_experts": 4}}, "--gpus 8", 2, "no model of ffn_config"),
         ({**QWEN3_30B, "num_experts": 4}, "--gpus 8", 2, "to 8 of 4 experts"),

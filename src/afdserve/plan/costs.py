@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from afdserve.config import MAX_LANE_TOKENS
-from afdserve.plan.shape import ACTIVATION_BYTES, Shape
+from afdserve.plan.mixers import ACTIVATION_BYTES
+from afdserve.plan.shape import Shape
 
 GIB = 1 << 30
 USABLE_MEMORY = 0.9
@@ -76,13 +77,10 @@ class Costs:
         return NETWORK_LATENCY_S + size / (self.network_gbps * 1e9 / 8)
 
     def request_bytes(self, tp: int) -> float:
-        shape = self.shape
-        cache = shape.full_layers * self.context * shape.kv_bytes / min(tp, shape.kv_heads)
-        return cache + shape.state_bytes / tp
+        return self.shape.request_bytes(self.context, tp)
 
     def dense_bytes(self, tp: int) -> float:
-        shape = self.shape
-        return (shape.dense_parameters * shape.weight_bytes + 4 * shape.embedding_parameters) / tp
+        return self.shape.other_bytes / tp
 
     def expert_bytes(self, experts: float) -> float:
         shape = self.shape

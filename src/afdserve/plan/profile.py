@@ -1,5 +1,6 @@
 """A benchmark's result, as it is printed and as it is stored."""
 
+import dataclasses
 import json
 from pathlib import Path
 from typing import Any
@@ -38,7 +39,10 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True):
     summary: Row = {}
 
     def as_json(self) -> str:
-        return msgspec.json.format(msgspec.json.encode(self)).decode()
+        defaults = {field.name: field.default for field in dataclasses.fields(Shape)}
+        shape = {k: v for k, v in dataclasses.asdict(self.shape).items() if v != defaults[k]}
+        stored = msgspec.structs.asdict(self) | {"shape": shape}
+        return msgspec.json.format(msgspec.json.encode(stored)).decode()
 
     def as_table(self) -> str:
         hardware = self.hardware

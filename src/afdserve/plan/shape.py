@@ -1,27 +1,42 @@
 """The sizes of a model that decide its memory and speed, read from its config.json."""
 
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from afdserve.doctor.sources import has_experts, read_model_config
 from afdserve.errors import ConfigError
+from afdserve.logs import log
+from afdserve.plan.feed_forward import expert_layers, feed_forwards, routed_experts
+from afdserve.plan.keys import Keys, refuse
+from afdserve.plan.mixers import Cache, block_pattern, mixers
+from afdserve.plan.quantisation import EXPERTS, UNQUANTISED, formats_of
 
-ACTIVATION_BYTES = 2
-LAYER_TYPES = ("full_attention", "linear_attention")
+QUANT_CONFIG = "hf_quant_config.json"
+MAX_LAYERS = 1024
 UNMODELLED = (
-    "attn_layer_period", "expert_layer_period", "hybrid_override_pattern", "moe_layer_interval",
-    "interleave_moe_layer_step", "moe_layer_freq", "ffn_config", "zero_expert_num",
+    "attn_layer_period", "expert_layer_period", "ffn_config", "zero_expert_num",
+    "linear_attn_config", "num_kv_shared_layers", "hidden_size_per_layer_input",
+    "attention_other_setting", "layer_group_size",
 )  # fmt: skip
-"""Keys that lay a model out in a way that `shape_of` cannot follow, unless they are 0 or 1."""
+"""Keys that lay a model out in a way that `describe` cannot follow, unless they are 0 or 1."""
+CHECKED = {
+    "deepseek_v2", "deepseek_v3", "deepseek_v32", "deepseek_v4", "gemma4_text", "glm_moe_dsa",
+    "gpt_oss", "kimi_k2", "llama4_text", "mimo_v2_flash", "minimax_m2", "mixtral", "nemotron_h",
+    "qwen3_5_moe_text", "qwen3_moe", "qwen3_next", "qwen3_vl_moe_text", "step3_text", "step3p7",
+}  # fmt: skip
+"""The architectures whose sizes the tests compare with published ones, or with transformers'."""
 
 
 @dataclass(frozen=True)
 class Shape:
+    """Part of a stored profile, so a new field needs a default that older profiles meant."""
+
     hidden: int
     layers: int
     full_layers: int
-    """Those with a KV cache. The others have linear attention."""
+    """Those with a KV cache. This and the three fields from `kv_heads` yield to `caches`."""
     expert_layers: int
     experts: int
     top_k: int
@@ -31,20 +46,58 @@ class Shape:
     embedding_parameters: int
     """Of the input embedding, and again of the output head."""
     weight_bytes: float
+    """For a parameter of the routed experts."""
     heads: int
     kv_heads: int
-    """The most ranks that can divide the cache between them: 1 for latent attention."""
     kv_bytes: int
-    """For one token in one layer."""
     context_flops: int
-    """For one query against one cached token in one layer."""
     state_bytes: int
-    """Of linear attention, for one request in all layers."""
+    """Of linear attention or Mamba, for one request in all layers."""
+    caches: tuple[Cache, ...] = ()
+    """Given unless all layers with a cache have the same plain attention."""
+    expert_matrices: int = 3
+    expert_latent: int = 0
+    expert_format: str = ""
+    dense_weight_bytes: float = 0.0
+    """The mean, where it is not `weight_bytes`."""
+    dense_format: str = ""
+    dense_quantised: float = 0.0
+    """The share of the dense parameters that have `dense_format`."""
+    is_tied: bool = False
+    blocks_a_layer: int = 2
+
+    @property
+    def row_width(self) -> int:
+        """Of what is sent to an expert."""
+        return self.expert_latent or self.hidden
 
     @property
     def expert_parameters(self) -> int:
         """Of one expert in one layer."""
-        return 3 * self.hidden * self.expert_width
+        return self.expert_matrices * self.row_width * self.expert_width
+
+    @property
+    def expert_bytes(self) -> float:
+        return self.expert_layers * self.experts * self.expert_parameters * self.weight_bytes
+
+    @property
+    def embedding_bytes(self) -> float:
+        return UNQUANTISED.bytes * self.embedding_parameters * (1 if self.is_tied else 2)
+
+    @property
+    def other_bytes(self) -> float:
+        each = self.dense_weight_bytes or self.weight_bytes
+        return self.dense_parameters * each + self.embedding_bytes
+
+    @property
+    def all_caches(self) -> tuple[Cache, ...]:
+        sizes = self.kv_bytes, self.context_flops, self.kv_heads, self.full_layers
+        return self.caches or (Cache(*sizes),)
+
+    def request_bytes(self, context: float, tp: int = 1, *, is_fp8: bool = False) -> float:
+        """One request's cache and state, on one of `tp` ranks."""
+        caches = (x.entry_bytes(tp, is_fp8) * x.kept(context) for x in self.all_caches)
+        return sum(caches) + self.state_bytes / tp
 
 
 def model_source(model: str) -> str | None:
@@ -54,126 +107,113 @@ def model_source(model: str) -> str | None:
     return str(path.parent) if path.name == "config.json" else None
 
 
+def _from_hub(model: str, name: str) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    return Path(hf_hub_download(model, name, etag_timeout=10))
+
+
 def read_config(model: str) -> dict[str, Any]:
     """`model` is a config.json, its folder, or a name on the hub."""
+    is_local = Path(model).exists()
     path = Path(model) / "config.json" if Path(model).is_dir() else Path(model)
-    if not Path(model).exists():
-        from huggingface_hub import hf_hub_download
-
+    try:
+        path = path if is_local else _from_hub(model, "config.json")
+    except Exception as error:  # The hub's and its HTTP client's errors share no base class.
+        raise ConfigError(
+            f"{model} is no file or folder, and the hub did not give its config.json "
+            f"({type(error).__name__}). Check the name, or download that file."
+        ) from None
+    config, beside = read_model_config(path), path.with_name(QUANT_CONFIG)
+    if config.get("quantization_config"):
+        return config
+    if not is_local:
         try:
-            path = Path(hf_hub_download(model, "config.json", etag_timeout=10))
-        except Exception as error:  # The hub's and its HTTP client's errors share no base class.
-            raise ConfigError(
-                f"{model} is no file or folder, and the hub did not give its config.json "
-                f"({type(error).__name__}). Check the name, or download that file."
-            ) from None
-    return read_model_config(path)
+            beside = _from_hub(model, QUANT_CONFIG)
+        except Exception as error:
+            if getattr(getattr(error, "response", None), "status_code", None) != 404:
+                log.warning("The hub did not say whether %s has an %s.", model, QUANT_CONFIG)
+    if beside.is_file():
+        config["quantization_config"] = read_model_config(beside)
+    return config
 
 
-class _Fields:
-    def __init__(self, config: dict[str, Any]) -> None:
-        self._config = config
-
-    def __call__(self, *names: str, default: int | None = None) -> int:
-        """The first of these that is set. Without a default, it must be."""
-        for name in names:
-            value = self._config.get(name)
-            if value is None or (value == 0 and default is not None):
-                continue
-            if isinstance(value, bool) or not isinstance(value, int) or value < 1:
-                raise ConfigError(f"{name} is {value!r} in config.json. It must be a count.")
-            return value
-        if default is None:
-            raise ConfigError(f"config.json has no {names[0]}, which the planner needs. Add it.")
-        return default
+def _unchecked(get: Keys) -> list[str]:
+    if get.model_type in CHECKED:
+        return []
+    unread = f" It did not use {', '.join(keys)}." if (keys := get.unread()) else ""
+    return [
+        f"The planner has not been checked on model_type {get.model_type}, and takes the keys of "
+        f"config.json to mean what they do in other models.{unread}"
+    ]
 
 
-def _attention(get: _Fields, gated: bool) -> tuple[int, int, int, int]:
-    """One layer's parameters, `kv_heads`, `kv_bytes` and `context_flops`."""
-    hidden, heads = get("hidden_size"), get("num_attention_heads")
-    if latent := get("kv_lora_rank", default=0):
-        rope, plain, value = get("qk_rope_head_dim"), get("qk_nope_head_dim"), get("v_head_dim")
-        query, rank = heads * (plain + rope), get("q_lora_rank", default=0)
-        parameters = rank * (hidden + query) if rank else hidden * query
-        parameters += hidden * (latent + rope + heads * value) + latent * heads * (plain + value)
-        return parameters, 1, ACTIVATION_BYTES * (latent + rope), 2 * heads * (2 * latent + rope)
-    size = get("head_dim", default=hidden // heads)
-    kv_heads = get("num_key_value_heads", default=heads)
-    parameters = hidden * size * ((2 + gated) * heads + 2 * kv_heads)
-    return parameters, kv_heads, 2 * ACTIVATION_BYTES * kv_heads * size, 4 * heads * size
+def describe(config: dict[str, Any]) -> tuple[Shape, list[str]]:
+    """The shape, and a sentence on each thing that it may have missed."""
+    if not has_experts(config):
+        raise ConfigError("This is a dense model: it has no experts to split off. Use plain vLLM.")
+    get = Keys(config)
+    for key in UNMODELLED:
+        if get.raw(key) not in (None, 0, 1):
+            refuse(key)
+    hidden, experts = get("hidden_size"), routed_experts(get)
+    if (layers := get("num_hidden_layers")) > MAX_LAYERS:
+        refuse(f"more than {MAX_LAYERS} layers")
+    if not (sparse := expert_layers(get, layers)):
+        raise ConfigError("By its config.json no layer of this model has experts. Use plain vLLM.")
+    mixing, is_single = mixers(get, layers), bool(block_pattern(get, layers))
 
+    def named(layer: int, matrix: str) -> str:
+        module = "mixer." + matrix.partition(".")[2] if is_single else matrix
+        return f"model.layers.{layer}.{module}"
 
-def _linear_attention(get: _Fields) -> tuple[int, int]:
-    """One layer's parameters, and its float32 state for one request."""
-    keys = get("linear_num_key_heads") * get("linear_key_head_dim")
-    values = get("linear_num_value_heads") * get("linear_value_head_dim")
-    return get("hidden_size") * (2 * keys + 3 * values), 4 * values * get("linear_key_head_dim")
+    dense = {
+        named(layer, matrix): size
+        for layer, others in enumerate(feed_forwards(get, layers, experts))
+        for matrix, size in (mixing[layer].matrices | others).items()
+    }
+    routed = [named(layer, f"{EXPERTS}.0.down_proj") for layer in sparse]
+    quantisation = get.raw("quantization_config"), get.raw("expert_dtype")
+    formats, notes = formats_of(*quantisation, [*dense, *routed], layers)
+    by_format: Counter[str] = Counter()
+    for name, size in dense.items():
+        by_format[formats[name].name] += size
+    total, unquantised = by_format.total(), by_format.pop(UNQUANTISED.name, 0)
+    weight_bytes = sum(formats[name].bytes for name in routed) / len(routed)
+    dense_bytes = sum(size * formats[name].bytes for name, size in dense.items()) / total
 
-
-def _weight_bytes(config: dict[str, Any]) -> float:
-    quantization = config.get("quantization_config")
-    if not quantization:
-        return 2.0
-    method = quantization.get("quant_method") if isinstance(quantization, dict) else quantization
-    if method == "fp8":
-        return 1.0
-    raise ConfigError(
-        f"The planner knows 16-bit and FP8 weights, not {method}. "
-        "Plan with such a checkpoint's config.json."
+    counted = Counter(cache for mixer in mixing for cache in mixer.caches)
+    caches = tuple(replace(x, layers=count) for x, count in counted.items())
+    first = caches[0] if caches else refuse("a model without attention")
+    is_plain = caches == (Cache(first.bytes, first.flops, first.heads, first.layers),)
+    shape = Shape(
+        hidden=hidden,
+        layers=layers,
+        full_layers=sum(bool(mixer.caches) for mixer in mixing),
+        expert_layers=len(sparse),
+        experts=experts.total,
+        top_k=experts.top_k,
+        expert_width=experts.width,
+        dense_parameters=total,
+        embedding_parameters=hidden * get("vocab_size"),
+        weight_bytes=weight_bytes,
+        heads=get("num_attention_heads"),
+        kv_heads=first.heads,
+        kv_bytes=first.bytes,
+        context_flops=first.flops,
+        state_bytes=sum(mixer.state_bytes for mixer in mixing),
+        caches=() if is_plain else caches,
+        expert_matrices=experts.matrices,
+        expert_latent=experts.latent,
+        expert_format=Counter(formats[name].name for name in routed).most_common(1)[0][0],
+        dense_weight_bytes=0.0 if dense_bytes == weight_bytes else dense_bytes,
+        dense_format=max(by_format, key=by_format.__getitem__, default=""),
+        dense_quantised=1 - unquantised / total,
+        is_tied=bool(get.raw("tie_word_embeddings")),
+        blocks_a_layer=1 if is_single else 2,
     )
-
-
-def _expert_layers(config: dict[str, Any], layers: int) -> int:
-    get = _Fields(config)
-    first = get("first_k_dense_replace", "num_dense_layers", "moe_layer_start_index", default=0)
-    every, dense = get("decoder_sparse_step", default=1), set(config.get("mlp_only_layers") or [])
-    dense |= {i for i, kind in enumerate(config.get("mlp_layer_types") or []) if kind == "dense"}
-    if count := sum((i + 1) % every == 0 and i not in dense for i in range(first, layers)):
-        return count
-    raise ConfigError("By its config.json no layer of this model has experts. Use plain vLLM.")
+    return shape, _unchecked(get) + notes
 
 
 def shape_of(config: dict[str, Any]) -> Shape:
-    get = _Fields(config)
-    if not has_experts(config):
-        raise ConfigError("This is a dense model: it has no experts to split off. Use plain vLLM.")
-    kinds = config.get("layer_types") or []
-    unknown = [f"{kind} layers" for kind in kinds if kind not in LAYER_TYPES]
-    if unknown := unknown + [key for key in UNMODELLED if config.get(key) not in (None, 0, 1)]:
-        raise ConfigError(
-            f"The planner has no model of {unknown[0]}. Measure this one with `afd bench serve`."
-        )
-    experts = get("num_experts", "n_routed_experts", "num_local_experts", "moe_num_experts")
-    hidden, layers = get("hidden_size"), get("num_hidden_layers")
-    if (top_k := get("num_experts_per_tok", "moe_k")) > experts:
-        raise ConfigError(f"config.json sends a token to {top_k} of {experts} experts. Correct it.")
-    linear, expert_layers = kinds.count("linear_attention"), _expert_layers(config, layers)
-
-    width = get("moe_intermediate_size", "intermediate_size")
-    count = get("n_shared_experts", "num_shared_experts", "moe_num_shared_experts", default=0)
-    shared = get(
-        "shared_expert_intermediate_size", "shared_intermediate_size", default=count * width
-    )
-    attention, *cache = _attention(get, bool(config.get("attn_output_gate")))
-    linear_parameters, state = _linear_attention(get) if linear else (0, 0)
-    dense = (layers - linear) * attention + linear * linear_parameters
-    dense += expert_layers * hidden * (3 * shared + experts)
-    if layers > expert_layers:
-        dense += (layers - expert_layers) * 3 * hidden * get("intermediate_size")
-    return Shape(
-        hidden=hidden,
-        layers=layers,
-        full_layers=layers - linear,
-        expert_layers=expert_layers,
-        experts=experts,
-        top_k=top_k,
-        expert_width=width,
-        dense_parameters=dense,
-        embedding_parameters=hidden * get("vocab_size"),
-        weight_bytes=_weight_bytes(config),
-        heads=get("num_attention_heads"),
-        kv_heads=cache[0],
-        kv_bytes=cache[1],
-        context_flops=cache[2],
-        state_bytes=linear * state,
-    )
+    return describe(config)[0]
