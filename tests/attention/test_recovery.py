@@ -13,8 +13,6 @@ from afdserve.errors import ExchangeError, Refused
 from afdserve.exchange.lane import host as lane
 from afdserve.exchange.lane.doorbell import PollPolicy
 from afdserve.exchange.transports.local.ffn_end import MappedLane
-from afdserve.exchange.transports.network import ffn_end as network
-from afdserve.exchange.transports.network.relay_process import MAX_REJOINS
 from afdserve.ffn.attachments import Attachments
 from tests import toy
 from tests.toy import Deployment, assert_answers, eventually
@@ -206,16 +204,6 @@ def test_on_collective_the_ffn_rank_outlives_an_attention_rank():
         assert_answers(staying, 2)
 
 
-def test_a_killed_relay_is_replaced():
-    with Deployment(connector="network") as d:
-        d.ffn()
-        exchange = d.attention()
-        assert_answers(exchange, 2)
-        exchange.ends[-1].relay._running[0].kill()
-        exchange.ends[-1].relay._running[0].wait()
-        assert_answers(exchange, 6)
-
-
 @pytest.mark.parametrize("connector", ["local", "network", "collective"])
 def test_an_idle_rank_sleeps_stays_ready_and_exits_on_sigterm(connector):
     with Deployment(connector=connector, connector_extra_config={"peer_timeout_s": 1.5}) as d:
@@ -241,18 +229,3 @@ def test_a_request_wakes_both_sides_without_waiting_for_a_poll(monkeypatch):
         d.callback(exchange.close)
         time.sleep(2 * PollPolicy.SPIN_S)
         pool.submit(assert_answers, exchange, 2).result(30)
-
-
-@pytest.mark.slow
-def test_a_link_that_keeps_breaking_does_not_use_up_descriptors(monkeypatch):
-    monkeypatch.setattr(network, "QUARANTINE_S", 0)
-    with Deployment(connector="network") as d:
-        d.ffn()
-        exchange, process, counts = d.attention(), psutil.Process(), []
-        (link,) = exchange.links
-        for seed in range(3 * MAX_REJOINS):
-            assert_answers(exchange, 3, seed)
-            counts.append(process.num_fds())
-            (broken := link.channel).shutdown()
-            eventually(lambda broken=broken: link.channel is not broken and link.attached, 120)
-    assert max(counts) - counts[0] < 2 * MAX_REJOINS

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from afdserve.exchange.lane.doorbell import Doorbell
+from afdserve.exchange.lane.doorbell import Bell
 from afdserve.exchange.lane.layout import NO_SLOT, LaneMemory
 
 
@@ -14,7 +14,7 @@ class Replica(NamedTuple):
     """The same to every attention rank, whatever its order of endpoints."""
     ordinal: int
     """This attention rank's number among those that the replica serves."""
-    doorbell: Doorbell
+    doorbell: Bell
 
 
 class Failover:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from afdserve.errors import AfdError
-from afdserve.exchange.control.messages import BATCH_TOKEN_BOUNDS
+from afdserve.exchange.control.messages import BATCH_TOKEN_BOUNDS, Caller
 from afdserve.exchange.lane.doorbell import Doorbell, PollPolicy
 from afdserve.exchange.lane.remote import RemoteLane, Request
 from afdserve.ffn.executor import Executor
@@ -84,7 +84,9 @@ class Loop:
         taken.append(seconds)
         return _device_hangs() if sum(taken) > DEVICE_TIMEOUT_S else None
 
-    def add(self, lane: RemoteLane, on_error: Callable[[Exception], None]) -> None:
+    def add(
+        self, lane: RemoteLane, on_error: Callable[[Exception], None], caller: Caller | None = None
+    ) -> None:
         self._on_error[lane] = on_error
         self._free[lane] = 0, 0.0
         self._choose_lanes_to_follow()

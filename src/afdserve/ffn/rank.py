@@ -65,7 +65,7 @@ class FfnRank:
         self.sharing = Sharing()
         self._last_refusal = ""
         self._stopped = threading.Event()
-        self.listener = Listener(config.endpoint(rank), self._handshake)
+        self.listener = Listener(config.bind_endpoint(rank), self._handshake)
         self.listener.start()
 
     @property

@@ -16,3 +16,8 @@ LaneIndex = Annotated[int, msgspec.Meta(ge=0, lt=MAX_LANES_PER_PEER)]
 
 class Message(msgspec.Struct, tag=True):
     pass
+
+
+def printable(text: str) -> str:
+    """A peer's text, with what could break a line or steer a terminal written as an escape."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)

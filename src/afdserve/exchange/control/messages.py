@@ -12,7 +12,7 @@ import msgspec
 
 from afdserve.config import MAX_FFN_RANKS, MAX_LANE_TOKENS
 from afdserve.errors import ProtocolError
-from afdserve.exchange.control.fields import Index, Message, Name, Shard
+from afdserve.exchange.control.fields import Index, Message, Name, Shard, printable
 from afdserve.exchange.control.lane_messages import LaneMessage
 from afdserve.experts.manifest import Manifest
 from afdserve.placement import PLACE_BITS
@@ -21,6 +21,7 @@ PROTOCOL_VERSION = 3
 SERVER_ID = "AFD_SERVER_ID"
 """A front end sets this for its engines, to tell its own attention ranks from other servers'."""
 MAX_LAYERS = 512
+MAX_PROBLEM = 1024
 BATCH_TOKEN_BOUNDS = tuple(1 << power for power in range(MAX_LANE_TOKENS.bit_length()))
 """The buckets of a Report's batch sizes."""
 
@@ -53,6 +54,13 @@ class Caller(msgspec.Struct, frozen=True):
     pid: Index
     server: Name
     """Shared by the ranks behind one front end, and by no rank of another or an earlier one."""
+    tenant: Name = ""
+    is_async: bool = False
+    """Whether its requests wait for no other rank's, nor others' for its."""
+
+    def __str__(self) -> str:
+        host = printable(self.host)
+        return f"Attention rank {self.rank} of {self.tenant!r} on {host} (pid {self.pid})"
 
 
 class StepCounters(msgspec.Struct):
@@ -123,10 +131,21 @@ class SharedExperts(Message):
     """What each pick of that expert adds."""
 
 
+class Unserved(msgspec.Struct):
+    """A shard to which none of an attention rank's links is attached."""
+
+    shard: Shard
+    problem: Annotated[str, msgspec.Meta(max_length=MAX_PROBLEM)]
+
+
 class Heartbeat(Message):
     ready: bool
     transports: Annotated[list[Name], msgspec.Meta(max_length=4)]
     counters: StepCounters
+    answer_seconds: Annotated[float, msgspec.Meta(ge=0)] = 0.0
+    """The time that requests spent with the slowest shard. In the echo: with this session."""
+    unserved: Annotated[tuple[Unserved, ...], msgspec.Meta(max_length=MAX_FFN_RANKS)] = ()
+    uptime_seconds: float = 0.0
 
 
 _encode = msgspec.msgpack.Encoder().encode
