@@ -85,6 +85,8 @@ _CONNECTOR_PARSERS: dict[str, Callable[[Any], Any]] = {
     "network_fp8": scalar(bool),
     "max_lanes": scalar(int, ge=1),
     "max_lane_mib": scalar(int, ge=1),
+    "piece_tokens": scalar(int, ge=1, le=MAX_LANE_TOKENS),
+    "spare_replicas": scalar(int, ge=0, le=MAX_FFN_RANKS),
 }
 
 

@@ -54,6 +54,8 @@ class ConnectorSettings(msgspec.Struct, frozen=True, kw_only=True):
     max_lanes: int = 256
     max_lane_mib: int = 8192
     network_backend: str = "auto"
+    piece_tokens: int | None = None
+    spare_replicas: int = 4
 
 
 class AfdConfig(msgspec.Struct, frozen=True, kw_only=True):
