@@ -43,8 +43,8 @@ MODEL_ARGUMENTS = (
     "moe_backend", "gdn_prefill_backend", "max_model_len",
 )  # fmt: skip
 """The flags that decide what the experts are. Of the others, an FFN rank reads only speculation."""
-MOE_BACKENDS = {None: "triton", "fp8": "triton", "mxfp4": "marlin", "gpt_oss_mxfp4": "marlin"}
-"""By quantisation, a kernel that leaves routing to us and takes a map of the experts held."""
+ATTENTION_ARGUMENTS = ("kv_cache_dtype", "attention_backend", "attention_config")
+"""An FFN rank on a GPU builds the attention layers too, and some models cannot without these."""
 
 
 class _Parser(FlexibleArgumentParser):
@@ -62,8 +62,9 @@ def ffn_config(arguments: list[str], shards: int) -> VllmConfig:
     parsed.model = parsed.model_tag or parsed.model
     given = AsyncEngineArgs.from_cli_args(parsed)
     refuse_unsupported(given)
+    names = MODEL_ARGUMENTS + (ATTENTION_ARGUMENTS if support_for().has_vllm_experts else ())
     args = AsyncEngineArgs(
-        **{name: getattr(given, name) for name in MODEL_ARGUMENTS},
+        **{name: getattr(given, name) for name in names},
         enforce_eager=True,
         max_num_batched_tokens=MAX_BATCH_TOKENS,
     )
@@ -83,9 +84,6 @@ def ffn_config(arguments: list[str], shards: int) -> VllmConfig:
     vllm_config.speculative_config = given.create_speculative_config(
         vllm_config.model_config, vllm_config.parallel_config
     )
-    kernels = vllm_config.kernel_config
-    if kernels.moe_backend == "auto" and support_for().has_vllm_experts:
-        kernels.moe_backend = MOE_BACKENDS.get(vllm_config.model_config.quantization, "auto")
     return vllm_config
 
 

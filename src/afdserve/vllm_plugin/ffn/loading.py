@@ -11,6 +11,7 @@ from vllm.model_executor.model_loader.utils import initialize_model
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from afdserve.errors import ConfigError
+from afdserve.vllm_plugin.ffn.kernel_choice import suitable_backends
 from afdserve.vllm_plugin.ffn.shard import ShardExperts
 from afdserve.vllm_plugin.model_info import expert_layers, has_experts, identify, served_draft
 from afdserve.vllm_plugin.plain_experts import PlainMethod
@@ -52,6 +53,7 @@ class ShardLoader:
     ) -> None:
         self._vllm_config, self._shards = vllm_config, shards
         ShardExperts.shard, ShardExperts.shards, ShardExperts.home = shard, shards, device
+        ShardExperts.backends = suitable_backends(vllm_config.model_config)
         replace_routed_experts(
             ShardExperts, vllm_config.model_config, resident_layers, RemoteExperts
         )

@@ -14,6 +14,7 @@ from afdserve.experts.cpu.matmul import fits_bfloat16, suits_kernel
 from afdserve.placement import shard_experts
 from afdserve.vllm_plugin.compat import hook
 from afdserve.vllm_plugin.devices import support_for
+from afdserve.vllm_plugin.ffn.kernel_choice import method_for, unsuitable
 from afdserve.vllm_plugin.model_info import (
     refuse_online_quantization,
     with_own_loader,
@@ -29,6 +30,7 @@ class ShardExperts(RoutedExperts):
     shard: ClassVar[int]
     shards: ClassVar[int]
     home: ClassVar[torch.device]
+    backends: ClassVar[tuple[str, ...]]
 
     def __init__(
         self, layer_name: str, params_dtype: torch.dtype, moe_config: Any, *args: Any, **kwargs: Any
@@ -43,11 +45,6 @@ class ShardExperts(RoutedExperts):
         refuse_online_quantization(self)
         self.width = sizes[0]
         self.padded = (self.hidden_size, self.intermediate_size_per_partition) != sizes
-        if self.quant_method.is_monolithic:
-            raise ConfigError(
-                f"{type(self.quant_method).__name__} routes inside its kernel, which an FFN rank "
-                "cannot use. Choose another with --moe-backend, such as triton or marlin."
-            )
         # Static input scales are merged into their maximum, so a shard needs those of all experts.
         # The methods with `use_global_sf` see to that themselves, or do not merge.
         self._input_scales = [
@@ -128,10 +125,12 @@ class ShardExperts(RoutedExperts):
 
     def _get_quant_method(self, prefix: str, quant_config: Any, moe_config: Any) -> Any:
         if support_for(self.home.type).has_vllm_experts:
-            return super()._get_quant_method(prefix, quant_config, moe_config)
+            build = functools.partial(super()._get_quant_method, prefix, quant_config, moe_config)
+            return method_for(moe_config, self.backends, build)
         if quant_config is not None:
             raise ConfigError(
-                f"Experts quantised with {quant_config.get_name()} need FFN ranks on a GPU."
+                f"Experts quantised with {quant_config.get_name()} need FFN ranks on a GPU, or on "
+                "afdserve's own CPU platform."
             )
         return PlainMethod(moe_config)
 
@@ -220,10 +219,8 @@ class ShardExperts(RoutedExperts):
         self(hidden, ids, weights)  # This leaves results behind in the kernel's workspace.
         ids[0] = len(self.held)
         if self(hidden, ids, weights)[0].any():
-            raise ConfigError(
-                f"The kernel of {type(self.quant_method).__name__} cannot skip the experts of "
-                "other FFN ranks. Choose another with --moe-backend, such as triton or marlin."
-            )
+            method = type(self.quant_method).__name__
+            raise unsuitable(f"{method} cannot skip the experts of other FFN ranks", self.backends)
 
     def forward(
         self, hidden: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor

@@ -70,6 +70,16 @@ class Scheme:
         return [(1, size) for size in groups if size > 0] + [(x[0], x[1]) for x in tiles if x]
 
     @property
+    def algorithm(self) -> str:
+        """ModelOpt's name for the format."""
+        return str(self.settings.get("quantization", self.settings).get("quant_algo")).upper()
+
+    @property
+    def has_fp4(self) -> bool:
+        floats = [x.get("num_bits") for x in self.weight_groups if x.get("type") == "float"]
+        return self.method == "mxfp4" or "FP4" in self.algorithm or 4 in floats
+
+    @property
     def gptq_format(self) -> str:
         named = self.settings.get("checkpoint_format") or self.settings.get("format") or "gptq"
         return "marlin" if self.settings.get("is_marlin_format") else str(named).lower()
@@ -94,10 +104,7 @@ class Scheme:
             known = layout.lower() in ("gemm", "gptq", "gptq_v2")
             return None if known else f"{method} in the {layout} layout"
         if method == "modelopt":
-            algorithm = settings.get("quantization", settings).get("quant_algo")
-            return (
-                None if str(algorithm).upper() in MODELOPT_ALGORITHMS else f"ModelOpt {algorithm}"
-            )
+            return None if self.algorithm in MODELOPT_ALGORITHMS else f"ModelOpt {self.algorithm}"
         if method == "compressed-tensors":
             return self._compressed_obstacle()
         if method == "fp8" and settings.get("fmt", "e4m3") != "e4m3":
