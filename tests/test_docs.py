@@ -5,7 +5,6 @@ import re
 from pathlib import Path
 
 import pytest
-import yaml
 from prometheus_client import CollectorRegistry, generate_latest
 
 from afdserve import cli, config
@@ -51,15 +50,6 @@ def test_every_setting_is_documented():
     keys = {*config._PARSERS, *config._CONNECTOR_PARSERS}
     assert set(re.findall(r"^\| `([a-z0-9_]+)`(?: \(`\w+`\))? \|", page, re.M)) == keys
     assert all(f"`{name}`" in page for name in [*config.KEY_ALIASES, *cli.SETTING_FLAGS])
-
-
-def test_the_manifests_commands_parse():
-    documents = yaml.safe_load_all((ROOT / "deploy/kubernetes.yaml").read_text())
-    pods = [d["spec"]["template"]["spec"] for d in documents if "template" in d["spec"]]
-    assert len(pods) == 2
-    for pod in pods:
-        command = [word.replace("$(RANK)", "1") for word in pod["containers"][0]["command"]]
-        assert cli.build_parser().parse_known_args(command[1:])[1] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -11,10 +11,10 @@ from afdserve.vllm_plugin import model_info
 
 
 def settings(*layers, quantisation=None):
-    model = SimpleNamespace(model_arch_config=SimpleNamespace(quantization_config=quantisation))
+    scheme = quantisation and SimpleNamespace(settings=quantisation)
     moe = SimpleNamespace(has_bias=False, activation=SimpleNamespace(value="silu"))
     built = [SimpleNamespace(moe_config=moe, **layer) for layer in layers or [{}]]
-    return dict(model_info._settings(model, built))
+    return dict(model_info._settings(scheme, built))
 
 
 def test_settings_are_those_of_every_layer_in_order():

@@ -21,6 +21,8 @@ from afdserve.exchange.control.fingerprint import Held, fingerprint
 from afdserve.exchange.control.messages import MAX_LAYERS, Identity
 from afdserve.vllm_plugin.command_lines import SEEDED_FORMAT
 from afdserve.vllm_plugin.compat import hook
+from afdserve.vllm_plugin.quantised.model_config import stored_scheme
+from afdserve.vllm_plugin.quantised.scheme import Scheme
 
 Layer = TypeVar("Layer", bound=RoutedExperts)
 FEWEST_BITS = 2
@@ -110,13 +112,13 @@ def _quantisation(config: dict[str, Any], prefix: str = "") -> Iterator[tuple[st
             yield prefix + key, value
 
 
-def _settings(model: ModelConfig, layers: list[Layer]) -> tuple[tuple[str, str], ...]:
+def _settings(scheme: Scheme | None, layers: list[Layer]) -> tuple[tuple[str, str], ...]:
     """Each setting's values, in the order of their layers or of the checkpoint's groups."""
     values = defaultdict(list)
     for layer, name in itertools.product(layers, EXPERT_SETTINGS):
         value = getattr(layer, name, getattr(layer.moe_config, name, None))
         values[name].append(getattr(value, "value", value) or None)
-    for name, value in _quantisation(model.model_arch_config.quantization_config or {}):
+    for name, value in _quantisation(dict(scheme.settings) if scheme else {}):
         values[name] += [value] * (value not in values[name])
     return tuple((name, _brief(values[name])) for name in sorted(values) if any(values[name]))
 
@@ -143,15 +145,16 @@ def identify(vllm_config: VllmConfig, layers: list[Layer]) -> Identity:
             "AFD needs them alike; serve it with plain vLLM."
         )
     hidden_size, experts, top_k = shapes.pop()
+    scheme = stored_scheme(vllm_config.model_config)
     return Identity(
         checkpoint=_checkpoint(vllm_config, layers),
         dtype=str(vllm_config.model_config.dtype).removeprefix("torch."),  # type: ignore[arg-type]
-        quantization=vllm_config.model_config.quantization,
+        quantization=scheme.method if scheme else None,
         hidden_size=hidden_size,
         experts=experts,
         top_k=top_k,
         layers=tuple(layer.layer_name for layer in layers),
-        settings=_settings(vllm_config.model_config, layers),
+        settings=_settings(scheme, layers),
     )
 
 

@@ -43,7 +43,7 @@ class Held(NamedTuple):
     with_draft: bool = False
 
 
-class _Tensor(NamedTuple):
+class FileTensor(NamedTuple):
     path: Path
     name: str
     dtype: str
@@ -56,11 +56,11 @@ def _number(name: str) -> str:
     return next((word for word in name.split(".") if word.isdigit()), "")
 
 
-def _tensors(path: Path) -> list[_Tensor]:
+def file_tensors(path: Path) -> list[FileTensor]:
     """Any other kind of file counts as one nameless tensor."""
     size = path.stat().st_size
     if path.suffix != ".safetensors":
-        return [_Tensor(path, "", str(size), [OPAQUE_FILE_PARTS, 1, 1], 0, size)]
+        return [FileTensor(path, "", str(size), [OPAQUE_FILE_PARTS, 1, 1], 0, size)]
     try:
         with path.open("rb") as file:
             (length,) = struct.unpack("<Q", file.read(8))
@@ -73,7 +73,9 @@ def _tensors(path: Path) -> list[_Tensor]:
             begin, end = (8 + length + offset for offset in entry["data_offsets"])
             if end > size:
                 raise ValueError(f"it ends before tensor {name}")
-            tensors.append(_Tensor(path, name, entry["dtype"], entry["shape"], begin, end - begin))
+            tensors.append(
+                FileTensor(path, name, entry["dtype"], entry["shape"], begin, end - begin)
+            )
         return tensors
     except (ValueError, KeyError, TypeError, struct.error) as error:
         raise ConfigError(
@@ -81,7 +83,7 @@ def _tensors(path: Path) -> list[_Tensor]:
         ) from None
 
 
-def _of_experts(tensors: list[_Tensor], held: Held) -> list[_Tensor]:
+def _of_experts(tensors: list[FileTensor], held: Held) -> list[FileTensor]:
     """Those under a module `experts`, and stacks with a matrix for each expert, with the scales
     beside them. If these cannot be all of the experts, every tensor."""
     stacked = [x for x in tensors if len(x.shape) >= 3 and x.shape[0] == held.experts]
@@ -110,14 +112,14 @@ def _sample(fd: int, start: int, size: int) -> bytes:
     return b"".join(os.pread(fd, SAMPLE_BYTES, start + offset) for offset in offsets)
 
 
-def _parts(tensor: _Tensor, experts: int) -> list[tuple[int, int]]:
+def _parts(tensor: FileTensor, experts: int) -> list[tuple[int, int]]:
     stacked = len(tensor.shape) >= 3 or tensor.shape[:1] == [experts]
     count = tensor.shape[0] if stacked and tensor.size > WHOLE_BYTES else 1
     size = tensor.size // count
     return [(tensor.start + part * size, size) for part in range(count)]
 
 
-def _digests(tensors: list[_Tensor], experts: int, readers: Executor) -> Iterator[bytes]:
+def _digests(tensors: list[FileTensor], experts: int, readers: Executor) -> Iterator[bytes]:
     """Of tensors in one file."""
     with tensors[0].path.open("rb") as file:
         fd = file.fileno()
@@ -130,7 +132,7 @@ def _digests(tensors: list[_Tensor], experts: int, readers: Executor) -> Iterato
 
 def _read(files: list[Path], held: Held) -> str:
     with ThreadPoolExecutor(READERS) as readers:
-        tensors = [x for some in readers.map(_tensors, files) for x in some]
+        tensors = [x for some in readers.map(file_tensors, files) for x in some]
         by_file = defaultdict(list)
         for tensor in (chosen := _of_experts(tensors, held)):
             by_file[tensor.path].append(tensor)

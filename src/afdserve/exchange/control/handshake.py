@@ -28,7 +28,7 @@ _WRONG_TOKEN = f"the two sides have different {TOKEN} values. Set the same secre
 _FIXES = {
     "checkpoint": "These are fingerprints of the routed experts: give both sides the same ones",
     "dtype": "Pass the same --dtype to both sides",
-    "quantization": "Pass the same --quantization to both sides",
+    "quantization": "Give both sides experts that are quantised alike",
 }
 
 
