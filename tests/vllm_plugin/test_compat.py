@@ -4,6 +4,8 @@ import importlib
 import logging
 import os
 import sys
+import tomllib
+from pathlib import Path
 from types import ModuleType, SimpleNamespace
 
 import pytest
@@ -23,7 +25,16 @@ def test_an_untested_version_gets_one_warning(monkeypatch, installed, warnings):
     monkeypatch.setattr(os, "environ", plugin_environment(os.environ))  # As a rank inherits it.
     compat.check_version()
     assert len(seen) == warnings
-    assert all(installed in text and "0.26.0 and 0.35.0" in text for text in seen)
+    assert all(installed in text and "0.26.0, 0.35.0, 0.36.0" in text for text in seen)
+
+
+def test_the_bounds_and_the_pins_follow_the_tested_versions():
+    root, (oldest, *others) = Path(__file__).parents[2], compat.TESTED_VERSIONS
+    beyond = int(others[-1].split(".")[1]) + 1
+    project = tomllib.loads((root / "pyproject.toml").read_text())["project"]
+    assert f"vllm>={oldest},<0.{beyond}" in project["dependencies"]
+    for version, suffix in [(oldest, ""), *((other, f"-{other}") for other in others)]:
+        assert f"vllm=={version}" in (root / f"constraints{suffix}.txt").read_text().split()
 
 
 @pytest.mark.parametrize("shim", [compat.wrap, compat.replace])

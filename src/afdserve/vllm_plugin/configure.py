@@ -1,5 +1,6 @@
 """Turns an ordinary vLLM configuration into an attention rank's, refusing what cannot work."""
 
+import hashlib
 import importlib
 import os
 import secrets
@@ -68,6 +69,18 @@ def settings_of(vllm_config: VllmConfig) -> AfdConfig:
     return parse_config(vllm_config.additional_config["afd"])
 
 
+def _server_id(args: Any) -> str:
+    """The same on all hosts of one API server, whose metrics then cover all its ranks."""
+    balanced_outside = (
+        args.data_parallel_external_lb
+        or args.data_parallel_hybrid_lb
+        or args.data_parallel_rank is not None
+    )
+    if args.nnodes == 1 or balanced_outside:
+        return secrets.token_hex(8)
+    return hashlib.sha256(f"{args.master_addr}:{args.master_port}".encode()).hexdigest()[:16]
+
+
 def adjust_arguments(args: Any, config: AfdConfig) -> None:
     """Before vLLM validates. Safe to repeat, as each API server process does."""
     if config.role != "attention":
@@ -89,7 +102,7 @@ def adjust_arguments(args: Any, config: AfdConfig) -> None:
     if args.distributed_executor_backend is None and args.tensor_parallel_size == 1:
         args.distributed_executor_backend = "uni" if args.data_parallel_backend == "mp" else None
 
-    os.environ.setdefault(SERVER_ID, secrets.token_hex(8))
+    os.environ.setdefault(SERVER_ID, _server_id(args))
     front_end.install(config)
     sleep.install()
     patience = max(config.recovery_timeout_s, config.afd_process_group_timeout_s) + 300
@@ -119,7 +132,7 @@ def adjust_config(vllm_config: VllmConfig) -> None:
             moved.runner_additions()
         parallel.worker_cls = f"{WORKER_MODULE}.{parallel.worker_cls.replace('.', ':')}"
     if parallel.data_parallel_size > 1:
-        data_parallel.report_dense(vllm_config.model_config)
+        data_parallel.make_independent(vllm_config)
 
 
 def _check_micro_batches(vllm_config: VllmConfig, device: DeviceSupport) -> None:

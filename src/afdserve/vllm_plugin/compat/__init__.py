@@ -16,7 +16,7 @@ from typing import Any
 from afdserve.errors import ConfigError
 from afdserve.logs import log
 
-TESTED_VERSIONS = ("0.26.0", "0.35.0")
+TESTED_VERSIONS = ("0.26.0", "0.35.0", "0.36.0")
 """The first is the one to recommend: DBO on a GPU needs it, and so does vllm-ascend."""
 WARNED = "AFD_VERSION_WARNED"
 """Inherited by the processes of a server, so that only the first of them warns."""
@@ -29,8 +29,8 @@ def is_tested() -> bool:
 def check_version() -> None:
     if not is_tested() and WARNED not in os.environ:
         os.environ[WARNED] = "1"
-        tested = " and ".join(TESTED_VERSIONS)
-        log.warning("afdserve is tested with vLLM %s, and this is %s.", tested, version("vllm"))
+        tested = ", ".join(TESTED_VERSIONS)
+        log.warning("afdserve is tested with vLLM %s, but this is %s.", tested, version("vllm"))
 
 
 def same_runner_environment() -> dict[str, str]:

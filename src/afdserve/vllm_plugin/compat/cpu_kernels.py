@@ -3,6 +3,7 @@
 Only the portable platform's worker uses this.
 """
 
+import functools
 import importlib
 import os
 from collections.abc import Callable
@@ -32,6 +33,12 @@ def _keep_routing_bias(
         router.use_grouped_topk, router.num_expert_group, router.topk_group = True, 1, 1
 
 
+def save_no_inner_states(layer: Any) -> None:
+    """From 0.36, vLLM expects a bfloat16 kernel to leave states from inside a prefill for the
+    prefix cache. Ours leaves the last, so the scheduler must end a chunk where it wants one."""
+    layer.get_cache_checkpoint_alignment = lambda: None
+
+
 def install(runner: Any) -> None:
     """Call before the model is loaded."""
     replace(utils, "dispatch_cpu_unquantized_gemm", prepare_linear)
@@ -43,6 +50,9 @@ def install(runner: Any) -> None:
             replace(compiled, name, function)
         routers = importlib.import_module("vllm.model_executor.layers.fused_moe.router.cpu_router")
         wrap(hook(routers, "CPURouter"), "__init__", _keep_routing_bias)
+        masks = importlib.import_module("vllm.v1.sample.ops.topk_topp_sampler")
+        plain = functools.partial(hook(masks, "apply_top_k_top_p_pytorch"), allow_cpu_sync=True)
+        replace(masks, "apply_top_k_top_p_cpu", plain)
         return
     rejection_sampler = importlib.import_module("vllm.v1.sample.rejection_sampler")
     replace(rejection_sampler, "rejection_sample", speculation.verify)

@@ -21,7 +21,9 @@ PORTED_STATE_LAYER = "QwenGatedDeltaNetAttention"
 class PortableCpuWorker(WeightGuard, CPUWorker):
     def _inspect(self, model: nn.Module) -> None:
         for module in model.modules():
-            if isinstance(module, MambaBase) and type(module).__name__ != PORTED_STATE_LAYER:
+            if type(module).__name__ == PORTED_STATE_LAYER:
+                cpu_kernels.save_no_inner_states(module)
+            elif isinstance(module, MambaBase):
                 raise lacks(f"{type(module).__name__} layer")
         if self.compilation_config.mode != CompilationMode.NONE:
             make_opaque(model)

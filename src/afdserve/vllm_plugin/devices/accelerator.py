@@ -64,7 +64,7 @@ def _keep_exchange_out_of_graphs(vllm_config: VllmConfig) -> None:
 def _assign_devices(vllm_config: VllmConfig, config: AfdConfig) -> None:
     """Unlike --device-ids, this lets ranks share a device."""
     parallel = vllm_config.parallel_config
-    needed = parallel.data_parallel_size_local * parallel.tensor_parallel_size
+    needed = parallel.data_parallel_size_local * parallel.local_world_size
     if len(config.attention_devices) < needed:
         raise ConfigError(
             f"attention_devices lists {len(config.attention_devices)} devices for {needed} ranks. "
