@@ -55,6 +55,12 @@ CASES = {
     "eplb": ({**AFD, "enable_eplb": True}, "--enable-eplb cannot work with AFD"),
     "lora": ({**AFD, "enable_lora": True}, "--enable-lora cannot work with AFD"),
     "pipeline": ({**AFD, "pipeline_parallel_size": 2}, "--pipeline-parallel-size above 1"),
+    "vllm's error": ({**AFD, "tensor_parallel_size": 3}, "must be divisible by tensor parallel"),
+    "vllm's assertion": ({**AFD, "data_parallel_hybrid_lb": True}, "vLLM cannot set up"),
+    "groups across hosts": (
+        {**AFD, "data_parallel_size": 2, "tensor_parallel_size": 2, "nnodes": 4},
+        "Start a server for each group",
+    ),
     "shards": ({"additional_config": {"afd": {"num_ffn_ranks": 9}}}, "more than the model's 8"),
     "ranks": (
         {"additional_config": {"afd": {"num_attention_ranks": 1}}, "data_parallel_size": 2},

@@ -31,7 +31,8 @@ THROUGH_THE_SEAM = {
 LEAVE_WEIGHTS_ALONE = {
     "annotate_profile", "check_health", "checkpoint_prepare", "checkpoint_restore",
     "disable_extensible_kv_cache", "extend_kv_cache", "extensible_kv_cache_unsupported_reason",
-    "flush_aux_output", "get_cache_block_size_bytes", "get_compilation_match_table", "get_draft_model",
+    "flush_aux_output", "get_cache_block_size_bytes",
+    "get_compilation_match_table", "get_draft_model",
     "get_encoder_timing_stats", "get_kv_cache_layer_configs", "get_kv_cache_spec",
     "get_kv_connector_handshake_metadata", "get_model", "get_model_inspection",
     "get_supported_kv_cache_layouts", "get_supported_tasks", "handle_ft_command",

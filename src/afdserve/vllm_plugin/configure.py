@@ -14,40 +14,16 @@ from afdserve.errors import ConfigError
 from afdserve.exchange.control.messages import SERVER_ID
 from afdserve.logs import log
 from afdserve.placement import shard_experts
+from afdserve.vllm_plugin.choices import refuse_choices
 from afdserve.vllm_plugin.compat import data_parallel, front_end, is_tested, moved, sleep
 from afdserve.vllm_plugin.devices import DeviceSupport, support_for
 
 WORKER_MODULE = "afdserve.vllm_plugin.attention.worker"
 
-UNSUPPORTED_FLAGS = {
-    "enable_eplb": "FFN ranks hold fixed shards. For load, use --ffn-replicas instead",
-    "enable_elastic_ep": "FFN ranks already join and leave without it",
-    "enable_sleep_mode": "FFN ranks would keep their weights",
-    "weight_transfer_config": "FFN ranks would keep the old weights",
-}
-UNSUPPORTED_SIZES = (
-    "pipeline_parallel_size",
-    "prefill_context_parallel_size",
-    "decode_context_parallel_size",
-    "ubatch_size",
-)
-
-
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
 
 def refuse_unsupported(args: Any) -> None:
     """Check `EngineArgs`, for either role."""
-    for name, reason in UNSUPPORTED_FLAGS.items():
-        if getattr(args, name, None):
-            raise ConfigError(f"{_flag(name)} cannot work with AFD: {reason}. Drop the flag.")
-    for name in UNSUPPORTED_SIZES:
-        if getattr(args, name, 1) > 1:
-            raise ConfigError(
-                f"{_flag(name)} above 1 does not work with AFD. Use data or tensor parallelism, "
-                "and --enable-dbo for micro-batches."
-            )
+    refuse_choices(vars(args))
     if args.enable_lora:
         raise ConfigError(
             "--enable-lora cannot work with AFD: adapters on experts would not reach the FFN "

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from importlib.metadata import version
 from typing import Any
 
-from afdserve.errors import ConfigError
+from afdserve.errors import AfdError, ConfigError
 from afdserve.logs import log
 
 TESTED_VERSIONS = ("0.26.0", "0.35.0", "0.36.0")
@@ -59,6 +59,25 @@ def importing_vllm() -> Iterator[None]:
             raise
         names = re.findall(r"cannot import name '(\w+)'", str(error))
         raise missing(".".join([str(error.name), *names])) from error
+
+
+@contextlib.contextmanager
+def validating(model: str) -> Iterator[None]:
+    """Turns vLLM's objection to a model or its flags into one line."""
+    try:
+        yield
+    except AfdError:
+        raise
+    except Exception as error:
+        log.debug("vLLM's traceback:", exc_info=True)
+        text = (
+            str(error) or f"its check `{traceback.extract_tb(error.__traceback__)[-1].line}` fails"
+        )
+        # Pydantic adds every argument of the configuration, in brackets.
+        reason = " ".join(text.split(" [type=")[0].split()).rstrip(".")
+        raise ConfigError(
+            f"vLLM cannot set up {model}: {reason}. Check the model's name and flags."
+        ) from None
 
 
 def hook(owner: Any, name: str) -> Any:

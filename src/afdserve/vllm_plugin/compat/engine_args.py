@@ -10,7 +10,7 @@ from typing import Any
 
 from afdserve.config import from_additional_config
 from afdserve.vllm_plugin.command_lines import SEEDED_FORMAT, SEEDED_SWITCH
-from afdserve.vllm_plugin.compat import check_version, importing_vllm, wrap
+from afdserve.vllm_plugin.compat import check_version, importing_vllm, validating, wrap
 from afdserve.vllm_plugin.cpu.parallelism import refuse_missing_parallelism
 
 
@@ -36,7 +36,8 @@ def _create_engine_config(
     from afdserve.vllm_plugin import configure
 
     configure.adjust_arguments(self, config)
-    vllm_config = original(self, *args, **kwargs)
+    with validating(self.model):
+        vllm_config = original(self, *args, **kwargs)
     configure.adjust_config(vllm_config)
     return vllm_config
 

@@ -10,12 +10,15 @@ from collections.abc import Callable
 
 from afdserve.config import from_additional_config
 from afdserve.errors import AfdError, report
+from afdserve.vllm_plugin.choices import refuse_choices
 from afdserve.vllm_plugin.compat import wrap
 
 
 def _serve(original: Callable[[argparse.Namespace], None], args: argparse.Namespace) -> None:
     try:
         config = from_additional_config(args.additional_config)
+        if config is not None:
+            refuse_choices(vars(args))  # Some of the server's own never reach an engine.
         if config is not None and config.role == "ffn":
             from afdserve.vllm_plugin.command_lines import ffn_host_command
 

@@ -1,0 +1,126 @@
+"""Every choice that the installed vLLM offers has one class, and refusals come in one line."""
+
+import re
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import pytest
+from vllm import envs
+from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.model_executor.model_loader import LoadFormats
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+from afdserve.errors import ConfigError
+from afdserve.vllm_plugin import choices
+from afdserve.vllm_plugin.choices import passed, refused
+from afdserve.vllm_plugin.compat import moved
+
+BY_VALUE = ("convert", "distributed_executor_backend", "model_impl", "runner")
+CHOOSES_CODE = (
+    "USE_|BACKEND|RUNNER|KERNEL|MOE|EXPERT|MARLIN|HUMMING|INVARIANT|_DP_|FORMAT|MULTIPROC"
+)
+OTHER_HARDWARE = "ROCM|XPU|XLA|TPU_"
+
+
+@pytest.fixture(scope="module")
+def parser():
+    return moved.serve_parser(FlexibleArgumentParser())
+
+
+def test_every_choice_has_a_class(parser):
+    actions = {action.dest: action for action in parser._actions}
+    offered = {*actions, *(f"load_format={name}" for name in LoadFormats.__args__)}
+    for name in BY_VALUE:
+        values = actions[name].choices or re.findall(r"\w+", str(actions[name].metavar))
+        offered |= {f"{name}={value}" for value in values}
+    for name in envs.environment_variables:
+        if re.search(CHOOSES_CODE, name) and not re.search(OTHER_HARDWARE, name):
+            offered.add(name)
+    assert {"dtype", "runner=pooling", "load_format=pt", "VLLM_BATCH_INVARIANT"} <= offered
+    known = {form for choice in choices.classified() for form in (choice, choice.split("=")[0])}
+    assert {choice for choice in offered - known if not choice.endswith("=auto")} == set()
+
+
+def test_no_choice_has_two_classes():
+    assert [choice for choice, count in Counter(choices.classified()).items() if count > 1] == []
+
+
+def test_vllms_own_spellings_are_not_taken_for_mistakes(parser):
+    choices._refuse_misspelt([*parser._option_string_actions, "--max-model", "--a-plugins-flag"])
+    for short, name in choices.SHORT_FLAGS.items():
+        assert parser._option_string_actions[f"-{short}"].dest == name
+
+
+def test_the_defaults_pass(parser):
+    parsed = parser.parse_args([])
+    choices.refuse_choices(vars(parsed))
+    choices.refuse_choices(vars(AsyncEngineArgs.from_cli_args(parsed)))
+
+
+@pytest.mark.parametrize(
+    ("line", "says"),
+    [
+        ("--enable-eplb --dtype half", "--enable-eplb cannot"),
+        ("--no-enable-eplb --enable_eplb", "--enable-eplb cannot"),
+        ("-pp 2", "--pipeline-parallel-size above 1 cannot"),
+        ("--load_format=tensorizer", "--load-format tensorizer cannot"),
+        ("--cpu-offload-gb 0.5", "--resident-experts"),
+        ('--kernel-config {"monokernel":true}', "--monokernel cannot"),
+        ("--kernel-config.monokernel true", "--monokernel cannot"),
+        ("--kernel-config {monokernel}", "must be JSON"),
+        ("--max-modle-len=8", "did you mean --max-model-len"),
+        ("--ffn-replica-s 2", "did you mean --ffn-replicas"),
+    ],
+)
+def test_a_flag_is_refused_in_one_line(line, says):
+    with pytest.raises(ConfigError, match=f"^[^\n]*{says}[^\n]*$"):
+        choices.refuse_flags(line.split())
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["--enable-eplb --no-enable-eplb", "-pp 1 --cpu-offload-gb 0", "--max-model-len -1 --seed 3"],
+)
+def test_what_is_off_is_passed_on(line):
+    assert choices.refuse_flags(line.split()) is None
+
+
+@pytest.mark.parametrize(("value", "is_refused"), [("1", True), ("0", False), ("auto", False)])
+def test_a_variable_is_refused_only_when_it_is_on(monkeypatch, value, is_refused):
+    monkeypatch.setenv("VLLM_USE_RUST_FRONTEND", value)
+    if is_refused:
+        with pytest.raises(ConfigError, match=r"^VLLM_USE_RUST_FRONTEND cannot"):
+            choices.refuse_flags([])
+    else:
+        choices.refuse_flags([])
+
+
+def test_a_missing_package_is_named(monkeypatch):
+    monkeypatch.setitem(refused.PACKAGES, ("load_format", "runai_streamer"), "no_such_package")
+    with pytest.raises(ConfigError, match="runai_streamer needs the package no_such_package"):
+        choices.refuse_flags(["--load-format", "runai_streamer"])
+
+
+def test_an_ffn_rank_gets_what_decides_the_experts(parser):
+    line = "--kernel-config.moe_backend marlin --load-format fastsafetensors --revision r --seed 3"
+    given = AsyncEngineArgs.from_cli_args(parser.parse_args(line.split()))
+    own = AsyncEngineArgs(**choices.for_ffn_rank(vars(given)))
+    assert (own.moe_backend, own.load_format) == ("marlin", "safetensors")
+    assert (own.revision, own.seed) == ("r", 0)
+
+
+@pytest.mark.parametrize("file", [file for file in passed.WORKS if "test_flags" in file])
+def test_the_evidence_names_each_choice(file):
+    text = (Path(__file__).parents[1] / file).read_text().replace("-", "_")
+    words = {word for choice in passed.WORKS[file].split() for word in choice.split("=")}
+    assert {word for word in words if word not in text} == set()
+
+
+def test_checking_flags_imports_neither_vllm_nor_torch():
+    program = (
+        "import sys, afdserve.vllm_plugin.choices as choices; choices.refuse_flags(['--seed', '1'])"
+        "; sys.exit(bool({'vllm', 'torch'} & set(sys.modules)))"
+    )
+    assert subprocess.run([sys.executable, "-c", program], timeout=60).returncode == 0
