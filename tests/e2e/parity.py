@@ -46,8 +46,9 @@ def text_prompts():
     return [" ".join(words[start:stop]) for start, stop in spans]
 
 
-def _trace(url, prompt, new_tokens, rank, timeout):
+def _trace(url, prompt, new_tokens, rank, timeout, fields):
     body = {
+        **fields,
         "prompt": prompt,
         "max_tokens": new_tokens,
         "temperature": 0,
@@ -76,12 +77,18 @@ def _trace(url, prompt, new_tokens, rank, timeout):
     return {"tokens": tokens, "prompt_length": len(prompt_ids), "logprobs": logprobs}
 
 
-def collect(url, prompts, *, engines=1, new_tokens=NEW_TOKENS, timeout=600):
-    """Send all prompts at once, dealt over the server's data-parallel engines."""
+def collect(url, prompts, *, engines=1, new_tokens=NEW_TOKENS, timeout=600, **fields):
+    """Send all prompts at once, dealt over the server's engines, with more `fields` if given."""
     with ThreadPoolExecutor(len(prompts)) as pool:
         futures = [
             pool.submit(
-                _trace, url, prompt, new_tokens, i % engines if engines > 1 else None, timeout
+                _trace,
+                url,
+                prompt,
+                new_tokens,
+                i % engines if engines > 1 else None,
+                timeout,
+                fields,
             )
             for i, prompt in enumerate(prompts)
         ]

@@ -53,7 +53,7 @@ CASES = {
     "unknown key": ({"additional_config": {"afd": {"prot": 1}}}, "Did you mean 'port'"),
     "dense": ({**AFD, "model": "dense"}, "is a dense model"),
     "eplb": ({**AFD, "enable_eplb": True}, "--enable-eplb cannot work with AFD"),
-    "lora": ({**AFD, "enable_lora": True}, "--enable-lora cannot work with AFD"),
+    "lora": ({**AFD, "enable_lora": True, "enable_dbo": True}, "does not work with --enable-lora"),
     "pipeline": ({**AFD, "pipeline_parallel_size": 2}, "--pipeline-parallel-size above 1"),
     "vllm's error": ({**AFD, "tensor_parallel_size": 3}, "must be divisible by tensor parallel"),
     "vllm's assertion": ({**AFD, "data_parallel_hybrid_lb": True}, "vLLM cannot set up"),

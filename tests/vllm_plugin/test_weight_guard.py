@@ -18,12 +18,12 @@ CPU = "vllm.v1.worker.cpu_worker.CPUWorker"
 PORTABLE = "afdserve.vllm_plugin.cpu.worker.PortableCpuWorker"
 
 REFUSED = {
-    "add_lora", "apply_model", "compute_weight_checksums", "elastic_ep_execute",
-    "finish_weight_update", "init_weight_transfer_engine", "pin_lora", "reload_weights",
-    "remove_lora", "reset_weights", "save_sharded_state", "save_tensorized_model", "sleep",
+    "apply_model", "compute_weight_checksums", "elastic_ep_execute",
+    "finish_weight_update", "init_weight_transfer_engine", "reload_weights",
+    "reset_weights", "save_sharded_state", "save_tensorized_model", "sleep",
     "start_draft_weight_update", "start_weight_update", "update_weights",
 }  # fmt: skip
-PARTLY_REFUSED = {"load_model", "discard"}
+PARTLY_REFUSED = {"add_lora", "load_model", "discard"}
 THROUGH_THE_SEAM = {
     "compile_or_warm_up_model", "determine_available_memory", "execute_dummy_batch",
     "execute_model", "probe_forward", "sample_tokens", "shutdown",
@@ -41,13 +41,14 @@ LEAVE_WEIGHTS_ALONE = {
     "release_late_interaction_query_cache", "reset_encoder_cache", "reset_mm_cache",
     "set_kv_cache_layout", "set_kv_cache_reclaimable", "set_mamba_block_size",
     "shutdown_weight_transfer_engine", "supports_draft_weight_updates", "synchronize_device",
-    "take_draft_token_ids", "update_config", "update_max_model_len", "wake_up",
+    "take_draft_token_ids", "update_config", "update_max_model_len", "wake_up", "pin_lora",
+    "remove_lora",
 }  # fmt: skip
 
 
 def unstarted(kind, rank=0, ranks=1, executor="mp"):
     made = object.__new__(kind)
-    made.rank = rank
+    made.rank, made.lora_config = rank, None
     made.parallel_config = SimpleNamespace(world_size=ranks, distributed_executor_backend=executor)
     return made
 

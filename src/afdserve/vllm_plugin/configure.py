@@ -24,11 +24,6 @@ WORKER_MODULE = "afdserve.vllm_plugin.attention.worker"
 def refuse_unsupported(args: Any) -> None:
     """Check `EngineArgs`, for either role."""
     refuse_choices(vars(args))
-    if args.enable_lora:
-        raise ConfigError(
-            "--enable-lora cannot work with AFD: adapters on experts would not reach the FFN "
-            "ranks. Merge the adapter into the checkpoint."
-        )
 
 
 def check_model(vllm_config: VllmConfig, shards: int) -> None:
@@ -123,6 +118,7 @@ def _check_micro_batches(vllm_config: VllmConfig, device: DeviceSupport) -> None
         and vllm_config.speculative_config is not None,
         "--kv-sharing-fast-prefill": vllm_config.cache_config.kv_sharing_fast_prefill,
         "--enable-return-routed-experts": moved.returns_routed_experts(vllm_config),
+        "--enable-lora": vllm_config.lora_config is not None,
         "a KV connector": vllm_config.kv_transfer_config is not None,
         device.micro_batch_obstacle: device.micro_batch_obstacle is not None,
     }

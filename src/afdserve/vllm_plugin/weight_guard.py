@@ -23,16 +23,20 @@ def refusal(method: str, fix: str) -> ConfigError:
     )
 
 
+def _fail(worker: Any, error: Exception) -> None:
+    """vLLM's executor reads the workers' replies in order, and stops at the first failure. It would
+    take any reply after that for the answer to its next call, so only the last worker fails."""
+    parallel = worker.parallel_config
+    own_executor = parallel.distributed_executor_backend == "external_launcher"
+    if own_executor or worker.rank == parallel.world_size - 1:
+        if isinstance(error, ConfigError):
+            report(error)
+        raise error
+
+
 def _refused(method: str, fix: str) -> Callable[..., None]:
     def refuse(worker: Any, *args: Any, **kwargs: Any) -> None:
-        # vLLM's executor reads the workers' replies in order, and stops at the first failure. It
-        # would take any reply after that for the answer to its next call, so only the last fails.
-        parallel = worker.parallel_config
-        own_executor = parallel.distributed_executor_backend == "external_launcher"
-        if own_executor or worker.rank == parallel.world_size - 1:
-            error = refusal(method, fix)
-            report(error)
-            raise error
+        _fail(worker, refusal(method, fix))
 
     return refuse
 
@@ -47,9 +51,6 @@ class WeightGuard(Base):
     start_draft_weight_update = _refused("start_draft_weight_update", RESTART)
     update_weights = _refused("update_weights", RESTART)
     finish_weight_update = _refused("finish_weight_update", RESTART)
-    add_lora = _refused("add_lora", RESTART)
-    remove_lora = _refused("remove_lora", RESTART)
-    pin_lora = _refused("pin_lora", RESTART)
     elastic_ep_execute = _refused("elastic_ep_execute", "Restart with the ranks that you want")
     save_sharded_state = _refused("save_sharded_state", READ_FILES)
     save_tensorized_model = _refused("save_tensorized_model", READ_FILES)
@@ -57,9 +58,20 @@ class WeightGuard(Base):
     apply_model = _refused("apply_model", READ_FILES)
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
+        if self.lora_config is not None:
+            from afdserve.vllm_plugin.compat import lora
+
+            lora.install()
         super().load_model(*args, **kwargs)
         # On the instance, so that a second call does not enter a subclass's method either.
         self.__dict__["load_model"] = functools.partial(_refused("load_model", RESTART), self)
+
+    def add_lora(self, lora_request: Any) -> bool:
+        try:
+            return bool(super().add_lora(lora_request))
+        except Exception as error:  # Every worker reads the same files, and fails alike.
+            _fail(self, error)
+            return False
 
     def discard(self, tags: tuple[str, ...]) -> None:
         if set(tags) <= {"kv_cache"}:

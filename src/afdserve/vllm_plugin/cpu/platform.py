@@ -51,6 +51,10 @@ class PortableCpuPlatform(PlatformBase):
         return f"{PACKAGE}.attention.PagedSdpaBackend"
 
     @classmethod
+    def get_punica_wrapper(cls) -> str:
+        return f"{PACKAGE}.lora.PortablePunica"
+
+    @classmethod
     def get_device_communicator_cls(cls) -> str:
         return f"{PACKAGE}.communicator.PortableCommunicator"
 
@@ -87,7 +91,6 @@ class PortableCpuPlatform(PlatformBase):
             f"speculative decoding by {method}": method not in (None, "ngram", "mtp"),
             "speculative decoding on a hybrid model": method and model.is_hybrid,
             "speculative decoding with this version of vLLM": method and STANDALONE_RUNNER,
-            "LoRA": vllm_config.lora_config is not None,
             "encoder-decoder attention": model.is_encoder_decoder,
         }
         for feature, wanted in missing.items():
