@@ -25,6 +25,16 @@ STAND_IN __m512 stand_in_pairs(__m512 sum, __v16si a, __v16si b) {
     for (int lane = 0; lane < 16; lane++) sum[lane] += stand_in_dot(a[lane], b[lane]);
     return sum;
 }
+
+#define _mm512_cvtne2ps_pbh(high, low) stand_in_narrow((__v16su)(high), (__v16su)(low))
+STAND_IN __v32hu stand_in_narrow(__v16su high, __v16su low) {
+    __v32hu out;
+    for (int lane = 0; lane < 32; lane++) {
+        const uint32_t bits = lane < 16 ? low[lane] : high[lane - 16];
+        out[lane] = (bits >> 16) + ((bits & 0xFFFF) + (bits >> 16 & 1) > 0x8000);
+    }
+    return out;
+}
 #endif
 
 static __thread union {

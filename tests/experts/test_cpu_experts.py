@@ -1,6 +1,4 @@
 import os
-import platform
-from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
@@ -19,31 +17,7 @@ from afdserve.experts.reference import ACTIVATIONS, ExpertWeights, reference_exp
 from afdserve.ffn.executor import EagerExecutor
 from afdserve.placement import entry
 
-STAND_IN = f"-include {Path(__file__).with_name('stand_in_intrinsics.h')}"
-X86 = [pytest.mark.slow, pytest.mark.skipif(platform.machine() != "x86_64", reason="x86 flags")]
-BUILDS = [
-    pytest.param("", id="this_cpu"),
-    pytest.param(STAND_IN, id="stand_in"),
-    pytest.param("-mno-avx512f -mno-amx-bf16", id="avx2", marks=X86),
-    pytest.param("-mno-avx -mno-amx-bf16", id="portable", marks=X86),
-]
-
-
-@pytest.fixture(scope="module", autouse=True)
-def three_threads():
-    before = torch.get_num_threads()
-    torch.set_num_threads(3)
-    yield
-    torch.set_num_threads(before)
-
-
-@pytest.fixture(scope="module", params=BUILDS)
-def kernel(request):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("CC", f"{os.environ.get('CC', 'cc')} {request.param}")
-        built = matmul.kernel.__wrapped__()
-    assert Format.PANELS in built.formats or request.param != STAND_IN
-    return built
+pytestmark = pytest.mark.usefixtures("three_threads")
 
 
 def case(tokens, hidden, width, stored, dtype=torch.float32, bias=False, **options):
@@ -113,13 +87,13 @@ def test_every_format_matches_the_reference(kernel, tokens, sizes, activation, b
     hidden *= 4  # Far enough to be clamped.
     compiled = CompiledLayer(layer, kernel)
     wanted = reference_experts(layer, hidden.float(), ids, weights)
-    assert compiled.formats == kernel.formats - {Format.FLOATS}
+    assert compiled.formats == kernel.formats - {Format.FLOATS, Format.INTEGERS}
     for format in compiled.formats:
-        error = (compiled(hidden, ids, weights, format) - wanted).norm(dim=1)
+        error = (compiled(hidden, ids, weights, (format, format)) - wanted).norm(dim=1)
         assert (error <= 0.015 * wanted.norm(dim=1)).all(), format
-    exact = compiled(hidden.float(), ids, weights, Format.WIDENED)
+    exact = compiled(hidden.float(), ids, weights, (Format.WIDENED,) * 2)
     torch.testing.assert_close(exact, wanted, atol=2e-4, rtol=1e-5)
-    assert torch.equal(compiled(hidden, ids, weights, Format.WIDENED), exact.bfloat16())
+    assert torch.equal(compiled(hidden, ids, weights, (Format.WIDENED,) * 2), exact.bfloat16())
 
 
 def test_a_row_of_nan_reaches_no_other(kernel):
@@ -127,15 +101,15 @@ def test_a_row_of_nan_reaches_no_other(kernel):
     compiled, spoilt = CompiledLayer(layer, kernel), hidden.clone()
     spoilt[0] = torch.nan
     for format in compiled.formats:
-        out = compiled(spoilt, ids, weights, format)
+        out = compiled(spoilt, ids, weights, (format, format))
         assert out[0].isnan().all()
-        assert torch.equal(out[1:], compiled(hidden, ids, weights, format)[1:])
+        assert torch.equal(out[1:], compiled(hidden, ids, weights, (format, format))[1:])
 
 
 def test_float32_is_never_rounded_to_use_faster_instructions(kernel):
     compiled = CompiledLayer(case(1, 64, 32, torch.bfloat16, torch.bfloat16)[0], kernel)
     chosen = {compiled.format_for(torch.float32, picks) for picks in (3, 150, 15000)}
-    assert chosen == {Format.WIDENED, None}
+    assert chosen == {(Format.WIDENED, Format.WIDENED), None}
 
 
 def test_strided_rows_and_wide_ids_give_the_same():

@@ -30,8 +30,8 @@ class CpuExperts(ExpertBank):
         self, hidden: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor
     ) -> torch.Tensor:
         compiled = self._compiled
-        if compiled and (format := compiled.format_for(hidden.dtype, ids.numel())) is not None:
-            return compiled(hidden, ids, weights, format)
+        if compiled and (formats := compiled.format_for(hidden.dtype, ids.numel())):
+            return compiled(hidden, ids, weights, formats)
         if isinstance(self.weights.format, Packed):
             return reference_experts(self.weights, hidden, ids, weights)
         return self._in_steps(hidden, ids, weights)
@@ -42,10 +42,10 @@ class CpuExperts(ExpertBank):
         compiled = self._compiled
         if not compiled or not compiled.takes(rows, tokens):
             return False
-        format = compiled.format_for(rows[0].dtype, tokens * rows[1].shape[1])
-        if format is not None:
-            compiled.run(rows, tokens, format, first, load)
-        return format is not None
+        formats = compiled.format_for(rows[0].dtype, tokens * rows[1].shape[1])
+        if formats:
+            compiled.run(rows, tokens, formats, first, load)
+        return formats is not None
 
     def _in_steps(
         self, hidden: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor

@@ -1,6 +1,7 @@
 /* y = x @ w[group].T with float32 sums, for rows sorted by group, shared among a team of threads. */
 #include <omp.h>
 #include <stdint.h>
+#include <string.h>
 #if defined(__AVX2__)
 #include <immintrin.h>
 #endif
@@ -10,43 +11,63 @@
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define BLOCK_N 32
 #define PANEL 16
+#define VECTOR_ROWS 4 /* Up to here, unpacking for the tiles costs more than the vector units' sums. */
 
-/* How x and w are stored, which decides the instructions. The same as `Format` in cpu_matmul.py. */
+/* How x and w are stored, which decides the instructions. The same as `Format` in matmul.py. */
 typedef enum {
     FLOATS,  /* both float32 */
     WIDENED, /* float32 x, bfloat16 w */
     PAIRS,   /* both bfloat16, for AVX-512 bf16 */
     PANELS,  /* both bfloat16, for AMX; each PANEL rows of x are stored as [k / 2, PANEL, 2] */
+    INTEGERS, /* int16 x, w of 4 bits */
 } Format;
 
 INLINE int64_t input_size(Format format) { return format >= PAIRS ? 2 : 4; }
 INLINE int64_t weight_size(Format format) { return format == FLOATS ? 4 : 2; }
 
-/* Rows `start` to `stop` of x and y, and the `columns` columns that w and y point at. */
+/* Rows `start` to `stop` of x and y, and the `columns` columns that w and y point at. Packed
+ * weights start with the strip `strip`, counted over all experts. */
 typedef struct {
     const char *x, *w;
     float *y;
     int64_t n, k, start, stop, columns;
+    const struct Packing *packing;
+    int64_t strip;
 } Block;
 
 #include "team.c"
+#include "lanes.c"
 #include "vectors.c"
+#include "packing.c"
+#include "packed_vectors.c"
 #if defined(__AMX_BF16__)
 #include "amx.c"
+#include "packed_amx.c"
 #endif
 
 /* x is [rows, k], w [experts, n, k] and y [rows, n]. Group g is rows starts[g] to starts[g + 1],
- * and uses w[experts[g]]. n is a multiple of 4 and k of 16, or with bfloat16 x both of 32. */
+ * and uses w[experts[g]]. n is a multiple of 4 and k of 16, or with bfloat16 x or a `packing` both
+ * of 32. `format` is for a group of up to VECTOR_ROWS, and `many` for a larger one. They differ only
+ * with a `packing`. */
 typedef struct {
     const char *x, *w;
     float *y;
     const int64_t *experts, *starts;
     int64_t groups, n, k;
-    Format format;
-    _Alignas(64) int64_t claimed; /* blocks of BLOCK_N columns; starts at 0 */
+    Format format, many;
+    const Packing *packing;
+    Claims claims;
 } Product;
 
+INLINE Format format_of(const Product *p, int64_t rows) {
+    return rows > VECTOR_ROWS ? p->many : p->format;
+}
+
 static void multiply_block(const Block block, Format format) {
+#if defined(__AMX_BF16__)
+    if (block.packing && format == PANELS) return packed_amx_block(block);
+#endif
+    if (block.packing) return packed_vector_block(block, format);
     if (format == FLOATS) vector_block(block, FLOATS);
     if (format == WIDENED) vector_block(block, WIDENED);
 #if defined(__AVX512BF16__)
@@ -57,24 +78,18 @@ static void multiply_block(const Block block, Format format) {
 #endif
 }
 
-/* Every thread of the team calls this. Each claims long runs of blocks at first, which memory
- * serves best, and short ones at the end, so that all finish together. */
+/* Every thread of the team calls this. */
 static void multiply(Product *p) {
-    const int64_t blocks = (p->n + BLOCK_N - 1) / BLOCK_N, all = p->groups * blocks;
-    for (;;) {
-        const int64_t left = all - __atomic_load_n(&p->claimed, __ATOMIC_RELAXED);
-        const int64_t run = MAX(left / (2 * omp_get_num_threads()), 1);
-        int64_t at = __atomic_fetch_add(&p->claimed, run, __ATOMIC_RELAXED);
-        if (at >= all) break;
-        for (const int64_t end = MIN(at + run, all); at < end;) {
-            const int64_t g = at / blocks, j = at % blocks * BLOCK_N;
-            const int64_t count = MIN(end, (g + 1) * blocks) - at;
-            const char *w = p->w + (p->experts[g] * p->n + j) * p->k * weight_size(p->format);
-            const Block block = {p->x, w, p->y + j, p->n, p->k, p->starts[g], p->starts[g + 1],
-                                 MIN(count * BLOCK_N, p->n - j)};
-            multiply_block(block, p->format);
-            at += count;
-        }
+    const int64_t blocks = (p->n + BLOCK_N - 1) / BLOCK_N;
+    const int64_t row_bytes = p->packing ? p->k * column_bytes(p->packing->codes) / BLOCK_N
+                                         : p->k * weight_size(p->format);
+    Run run = {.home = own_node()};
+    while (next_run(&p->claims, &run, p->groups, blocks, omp_get_num_threads())) {
+        const int64_t g = run.group, j = run.first * BLOCK_N, row = p->experts[g] * p->n + j;
+        const Block block = {p->x, p->w + row * row_bytes, p->y + j, p->n, p->k,
+                             p->starts[g], p->starts[g + 1], MIN(run.count * BLOCK_N, p->n - j),
+                             p->packing, row / BLOCK_N};
+        multiply_block(block, format_of(p, block.stop - block.start));
     }
 #pragma omp barrier
 }
@@ -82,7 +97,7 @@ static void multiply(Product *p) {
 void grouped_matmul(const char *x, const char *w, float *y, const int64_t *experts,
                     const int64_t *starts, int64_t groups, int64_t n, int64_t k, int64_t format,
                     int64_t threads) {
-    Product product = {x, w, y, experts, starts, groups, n, k, format};
+    Product product = {x, w, y, experts, starts, groups, n, k, format, format};
     Cores cores = {0};
 #pragma omp parallel num_threads(threads)
     {
@@ -98,5 +113,5 @@ int can_multiply(int64_t format) {
 #if defined(__AMX_BF16__)
     if (format == PANELS) return amx_allowed();
 #endif
-    return format <= WIDENED;
+    return format <= WIDENED || (format == INTEGERS && LANES > 4);
 }

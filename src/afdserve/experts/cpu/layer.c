@@ -4,7 +4,6 @@
  * expert.
  */
 #include <math.h>
-#include <string.h>
 
 #include "grouped_matmul.c"
 
@@ -12,28 +11,41 @@
 
 typedef enum { SILU, GELU, GELU_TANH, SWIGLU_OAI } Activation;
 
-/* The same as `_Layer` in layer.py. Biases are float32, or null. */
+/* The same as `_Layer` in layer.py. Biases are float32, or null, and so are the packings of
+ * plain matrices. `row_floats` is room for any row of x or y. */
 typedef struct {
     const char *up, *down;
     const float *up_bias, *down_bias;
-    int64_t experts, hidden, width, activation, weight_on_input;
+    const Packing *up_packing, *down_packing;
+    int64_t experts, hidden, width, activation, weight_on_input, row_floats;
 } Layer;
 
-INLINE float widen(uint16_t half) {
-    return (union { uint32_t bits; float value; }){.bits = (uint32_t)half << 16}.value;
+/* In the stored columns' order, with zeros for their padding. */
+static void store_packed_row(const Product *p, int64_t row, const float *given, int64_t expert,
+                             Format format) {
+    const int64_t k = p->k, columns = p->packing->columns;
+    const int32_t *order = p->packing->order;
+    char *to = (char *)p->x + row * p->packing->stride;
+    float arranged[k];
+    const float *values = order || columns < k ? arranged : given;
+    for (int64_t i = 0; values == arranged && i < k; i++)
+        arranged[i] = i >= columns ? 0 : given[order ? order[expert * columns + i] : i];
+    if (format != PANELS) return store_pieces(to, values, k, p->packing->piece, format);
+    for (int64_t i = 0; i < k; i++) ((uint16_t *)to)[i] = narrow(values[i]);
 }
 
-/* To the nearest bfloat16, and ties to even. */
-INLINE uint16_t narrow(float value) {
-    const uint32_t bits = (union { float value; uint32_t bits; }){.value = value}.bits;
-    return value != value ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
-}
-
-static void store_row(char *x, int64_t row, const float *values, int64_t k, Format format) {
-    if (format == PANELS) {
-        uint32_t *pairs = (uint32_t *)x + row / PANEL * PANEL * k / 2 + row % PANEL;
+static void store_row(const Product *p, int64_t row, const float *values) {
+    const int64_t k = p->k;
+    const Format format = p->format;
+    char *x = (char *)p->x;
+    if (p->packing) {
+        int64_t g = 0;
+        while (p->starts[g + 1] <= row) g++;
+        store_packed_row(p, row, values, p->experts[g], format_of(p, p->starts[g + 1] - p->starts[g]));
+    } else if (format == PANELS) {
+        uint32_t *panel = (uint32_t *)x + row / PANEL * PANEL * k / 2 + row % PANEL;
         for (int64_t i = 0; i < k / 2; i++)
-            pairs[i * PANEL] = narrow(values[2 * i]) | (uint32_t)narrow(values[2 * i + 1]) << 16;
+            panel[i * PANEL] = narrow(values[2 * i]) | (uint32_t)narrow(values[2 * i + 1]) << 16;
     } else if (format == PAIRS) {
         for (int64_t i = 0; i < k; i++) ((uint16_t *)x)[row * k + i] = narrow(values[i]);
     } else {
@@ -100,12 +112,13 @@ static int64_t sort_picks(const int32_t *ids, int64_t picks, int64_t held, int64
 
 /* `hidden` and `out` are bfloat16 if `halved`, else float32. The id `first` names the layer's first
  * expert. `load`, unless null, counts each expert's picks. `scratch` is aligned, and has
- * 2 * max(hidden, 2 * width) + 3 floats for each pick, with the picks rounded up to whole panels. */
+ * 2 * row_floats + 3 floats for each pick, with the picks rounded up to whole panels. */
 void expert_layer(const Layer *layer, const void *hidden, const int32_t *given_ids,
                   const float *weights, void *out, int64_t *load, float *scratch, int64_t first,
-                  int64_t tokens, int64_t top_k, int64_t halved, int64_t format, int64_t threads) {
+                  int64_t tokens, int64_t top_k, int64_t halved, int64_t format, int64_t many,
+                  int64_t threads) {
     const int64_t h = layer->hidden, width = layer->width, picks = tokens * top_k;
-    const int64_t room = (picks + PANEL - 1) / PANEL * PANEL * MAX(h, 2 * width);
+    const int64_t room = (picks + PANEL - 1) / PANEL * PANEL * layer->row_floats;
     char *x = (char *)scratch;
     float *y = scratch + room;
     int32_t *ids = (int32_t *)(y + room), *row_of_pick = ids + picks, *pick_of_row = ids + 2 * picks;
@@ -115,8 +128,9 @@ void expert_layer(const Layer *layer, const void *hidden, const int32_t *given_i
         sort_picks(ids, picks, layer->experts, experts, starts, row_of_pick, pick_of_row);
     const int64_t rows = starts[groups];
     const int64_t together = format == PANELS ? PANEL : 1; /* A panel's rows share cache lines. */
-    Product up = {x, layer->up, y, experts, starts, groups, 2 * width, h, format};
-    Product down = {x, layer->down, y, experts, starts, groups, h, width, format};
+    Product up = {x, layer->up, y, experts, starts, groups, 2 * width, h, format, many, layer->up_packing};
+    Product down = {x, layer->down, y, experts, starts, groups, h, width, format, many, layer->down_packing};
+    if (up.packing) up.n = padded(up.n), up.k = down.n = padded(h), down.k = padded(width);
     Cores cores = {0};
 
 #pragma omp parallel num_threads(threads)
@@ -130,15 +144,15 @@ void expert_layer(const Layer *layer, const void *hidden, const int32_t *given_i
             for (int64_t i = 0; i < h; i++)
                 values[i] = scale * (halved ? widen(((const uint16_t *)hidden)[at + i])
                                             : ((const float *)hidden)[at + i]);
-            store_row(x, row, values, h, format);
+            store_row(&up, row, values);
         }
         multiply(&up);
 #pragma omp for schedule(static, together)
         for (int64_t row = 0; row < rows; row++) {
-            float *values = y + row * 2 * width;
+            float *values = y + row * up.n;
             add_bias(values, layer->up_bias, ids[pick_of_row[row]] * 2 * width, 2 * width);
             activate(values, width, layer->activation);
-            store_row(x, row, values, width, format);
+            store_row(&down, row, values);
         }
         multiply(&down);
 #pragma omp for collapse(2) nowait
@@ -149,7 +163,7 @@ void expert_layer(const Layer *layer, const void *hidden, const int32_t *given_i
                 for (int64_t pick = token * top_k; pick < (token + 1) * top_k; pick++) {
                     if (row_of_pick[pick] < 0) continue;
                     const float scale = layer->weight_on_input ? 1 : weights[pick];
-                    float *values = y + row_of_pick[pick] * h + j;
+                    float *values = y + row_of_pick[pick] * down.n + j;
                     add_bias(values, layer->down_bias, ids[pick] * h + j, columns);
                     for (int64_t i = 0; i < columns; i++) sums[i] += scale * values[i];
                 }
@@ -158,5 +172,20 @@ void expert_layer(const Layer *layer, const void *hidden, const int32_t *given_i
                     else ((float *)out)[at + i] = sums[i];
                 }
             }
+    }
+}
+
+/* y [rows, padded n] = values [rows, k] @ w.T for one packed matrix. `x` has room for rows + PANEL. */
+void packed_linear(const Packing *packing, const char *w, const float *values, char *x, float *y,
+                   int64_t rows, int64_t format, int64_t many, int64_t threads) {
+    const int64_t experts[] = {0}, starts[] = {0, rows}, k = packing->columns;
+    Product product = {x, w, y, experts, starts, 1, padded(packing->rows), padded(k), format, many, packing};
+    Cores cores = {0};
+#pragma omp parallel num_threads(threads)
+    {
+        take_a_core(&cores);
+#pragma omp for
+        for (int64_t row = 0; row < rows; row++) store_row(&product, row, values + row * k);
+        multiply(&product);
     }
 }

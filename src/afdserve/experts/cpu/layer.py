@@ -1,18 +1,20 @@
 """A layer of routed experts as one call of the C kernel, with no torch operator in between."""
 
 import ctypes
-import threading
 from collections.abc import Sequence
 
 import torch
 
 from afdserve.experts.cpu import matmul
-from afdserve.experts.cpu.matmul import FEW_ROWS, Format, Kernel
+from afdserve.experts.cpu.matmul import FEW_ROWS, PANEL, Format, Formats, Kernel, scratch
+from afdserve.experts.cpu.packed import Described, arithmetic
+from afdserve.experts.formats import Packed
+from afdserve.experts.packing import padded
 from afdserve.experts.reference import ExpertWeights
 
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "swigluoai")
 """In the order of layer.c."""
-PANEL = 16
+ROW_DTYPES = (torch.bfloat16, torch.float32)
 SEVERAL_ROWS = 2
 """Below this many rows for each expert, float32 arithmetic keeps up with the memory."""
 
@@ -20,57 +22,53 @@ SEVERAL_ROWS = 2
 class _Layer(ctypes.Structure):
     _fields_ = [
         *[(name, ctypes.c_void_p) for name in ("up", "down", "up_bias", "down_bias")],
+        *[(name, ctypes.c_void_p) for name in ("up_packing", "down_packing")],
         *[(name, ctypes.c_int64) for name in ("experts", "hidden", "width", "activation")],
-        ("weight_on_input", ctypes.c_int64),
+        *[(name, ctypes.c_int64) for name in ("weight_on_input", "row_floats")],
     ]
-
-
-class _Scratch(threading.local):
-    """Kept between calls and shared by all layers, because fresh pages are slow to touch."""
-
-    size = address = 0
-
-    def reserve(self, size: int) -> int:
-        if size > self.size:
-            self._floats = torch.empty(size, dtype=torch.float32, device="cpu")
-            self.size, self.address = size, self._floats.data_ptr()
-        return self.address
-
-
-_scratch = _Scratch()
 
 
 class CompiledLayer:
     @classmethod
     def of(cls, layer: ExpertWeights) -> "CompiledLayer | None":
         """None if there is no kernel, or it does not take such a layer."""
-        if layer.format.layouts:
-            return None
-        suits = all(map(matmul.suits_kernel, (layer.up, layer.down)))
-        alike = layer.up.dtype == layer.down.dtype and layer.activation in ACTIVATIONS
-        return cls(layer, kernel) if suits and alike and (kernel := matmul.kernel()) else None
+        alike = layer.up.dtype == layer.down.dtype
+        plain = alike and all(map(matmul.suits_kernel, (layer.up, layer.down)))
+        suits = (plain or layer.format.layouts) and layer.activation in ACTIVATIONS
+        return cls(layer, kernel) if suits and (kernel := matmul.kernel()) else None
 
     def __init__(self, layer: ExpertWeights, kernel: Kernel) -> None:
         biases = [
             b if b is None else b.float().contiguous() for b in (layer.up_bias, layer.down_bias)
         ]
-        self._tensors = [layer.up, layer.down, *biases]
-        self._experts, self._hidden, width = layer.down.shape
+        self._tensors, self._kernel = [layer.up, layer.down, *biases], kernel
+        self._experts, (self._hidden, width) = len(layer.up), layer.sizes
+        self._packings = layer.format.packings if isinstance(layer.format, Packed) else ()
+        self._described = [Described.of(packing) for packing in self._packings]
+        inputs = [each.stride // 4 for each in self._described]
+        row_floats = max(padded(self._hidden), padded(2 * width), *inputs)
         self._layer = _Layer(
             *[None if tensor is None else tensor.data_ptr() for tensor in self._tensors],
-            *layer.down.shape, ACTIVATIONS.index(layer.activation), layer.weight_on_input,
+            *([ctypes.addressof(each) for each in self._described] or [None, None]),
+            self._experts, self._hidden, width, ACTIVATIONS.index(layer.activation),
+            layer.weight_on_input, row_floats,
         )  # fmt: skip
-        self._function = kernel.expert_layer
-        self._floats_a_pick = 2 * max(self._hidden, 2 * width) + 3
+        self._floats_a_pick = 2 * row_floats + 3
         self._exact = matmul.float_format(layer.up)
         self.formats = {self._exact}
         if self._exact == Format.WIDENED and self._hidden % 32 == width % 32 == 0:
             self.formats |= kernel.formats & {Format.PAIRS, Format.PANELS}
 
-    def format_for(self, dtype: torch.dtype, picks: int) -> Format | None:
-        """The fastest that keeps `dtype`'s precision; None if torch is faster or must be used."""
+    def format_for(self, dtype: torch.dtype, picks: int) -> Formats | None:
+        """The fastest that keep `dtype`'s precision; None if torch is faster or must be used."""
+        if self._packings:
+            return arithmetic(self._kernel, dtype, *self._packings)
+        format = self._plain_format(dtype, picks)
+        return None if format is None else (format, format)
+
+    def _plain_format(self, dtype: torch.dtype, picks: int) -> Format | None:
         rows = picks / self._experts
-        if dtype not in (torch.bfloat16, torch.float32):
+        if dtype not in ROW_DTYPES:
             return None
         if dtype == torch.bfloat16 and rows >= SEVERAL_ROWS:
             if Format.PANELS in self.formats:
@@ -80,24 +78,25 @@ class CompiledLayer:
         return self._exact if rows <= matmul.few_rows(dtype) else None
 
     def __call__(
-        self, hidden: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, format: Format
+        self, hidden: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, formats: Formats
     ) -> torch.Tensor:
-        """`hidden` is float32 or bfloat16, and `format` one of `formats`."""
-        rows = [part.contiguous() for part in (hidden, ids.int(), weights.float())]
+        given = hidden if hidden.dtype in ROW_DTYPES else hidden.float()
+        rows = [part.contiguous() for part in (given, ids.int(), weights.float())]
         rows.append(torch.empty_like(rows[0]))
         if len(ids) != len(hidden) or not self.takes(rows, len(hidden)):
             raise ValueError(
                 f"Hidden states {tuple(hidden.shape)}, ids {tuple(ids.shape)} and weights "
                 f"{tuple(weights.shape)} do not fit each other and a hidden size of {self._hidden}."
             )
-        self.run(rows, len(hidden), format)
-        return rows[3]
+        self.run(rows, len(hidden), formats)
+        return rows[3].to(hidden.dtype)
 
     def takes(self, rows: Sequence[torch.Tensor], tokens: int) -> bool:
         """Whether the kernel can use the hidden states, ids, weights and output as they are."""
         hidden, ids, weights, out = rows
         return (
             (ids.dtype, weights.dtype, out.dtype) == (torch.int32, torch.float32, hidden.dtype)
+            and hidden.dtype in ROW_DTYPES
             and hidden.shape[1:] == out.shape[1:] == (self._hidden,)
             and ids.shape[1:] == weights.shape[1:]
             and all(p.is_cpu and p.is_contiguous() and p.shape[0] >= tokens for p in rows)
@@ -107,16 +106,16 @@ class CompiledLayer:
         self,
         rows: Sequence[torch.Tensor],
         tokens: int,
-        format: Format,
+        formats: Formats,
         first: int = 0,
         load: torch.Tensor | None = None,
     ) -> None:
         """On `rows` that it `takes`. `ExpertBank.in_place` describes the rest."""
         hidden, ids, weights, out = rows
         top_k = ids.shape[1]
-        self._function(
+        self._kernel.expert_layer(
             ctypes.addressof(self._layer), hidden.data_ptr(), ids.data_ptr(), weights.data_ptr(),
             out.data_ptr(), None if load is None else load.data_ptr(),
-            _scratch.reserve((tokens * top_k + PANEL) * self._floats_a_pick),
-            first, tokens, top_k, hidden.dtype == torch.bfloat16, format, torch.get_num_threads(),
+            scratch.reserve((tokens * top_k + PANEL) * self._floats_a_pick),
+            first, tokens, top_k, hidden.dtype == torch.bfloat16, *formats, torch.get_num_threads(),
         )  # fmt: skip

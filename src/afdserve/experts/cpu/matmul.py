@@ -8,6 +8,8 @@ import os
 import platform
 import subprocess
 import tempfile
+import threading
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +20,7 @@ from afdserve.logs import log
 SOURCE = Path(__file__).with_name("layer.c")
 """It includes the other C files beside it."""
 FLAGS = ("-O3", "-march=native", "-ffp-contract=fast", "-fopenmp", "-D_GNU_SOURCE")
+PANEL = 16
 FEW_ROWS = 72
 """Up to this many rows for each matrix, reading the weights costs more than the arithmetic."""
 
@@ -29,6 +32,26 @@ class Format(enum.IntEnum):
     WIDENED = 1
     PAIRS = 2
     PANELS = 3
+    INTEGERS = 4
+
+
+Formats = tuple[Format, Format]
+"""For an expert with few rows and for one with many. They differ only for packed weights."""
+
+
+class _Scratch(threading.local):
+    """Kept between calls and shared by all layers, because fresh pages are slow to touch."""
+
+    size = address = 0
+
+    def reserve(self, size: int) -> int:
+        if size > self.size:
+            self._floats = torch.empty(size, dtype=torch.float32, device="cpu")
+            self.size, self.address = size, self._floats.data_ptr()
+        return self.address
+
+
+scratch = _Scratch()
 
 
 @functools.cache
@@ -51,8 +74,8 @@ def _build() -> Path:
     library = folder / f"experts-{hashlib.sha256(key.encode()).hexdigest()[:16]}.so"
     if not library.exists():
         folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder) as scratch:
-            built = Path(scratch) / library.name
+        with tempfile.TemporaryDirectory(dir=folder) as temporary:
+            built = Path(temporary) / library.name
             command += ["-shared", "-fPIC", str(SOURCE), "-lm", "-o", str(built)]
             subprocess.run(command, check=True, capture_output=True, timeout=120)
             built.replace(library)
@@ -62,12 +85,15 @@ def _build() -> Path:
 class Kernel:
     def __init__(self, path: Path) -> None:
         library, pointer, number = ctypes.CDLL(str(path)), ctypes.c_void_p, ctypes.c_int64
-        self.grouped_matmul = ctypes.CFUNCTYPE(None, *[pointer] * 5, *[number] * 5)(
-            ("grouped_matmul", library)
-        )
-        self.expert_layer = ctypes.CFUNCTYPE(None, *[pointer] * 7, *[number] * 6)(
-            ("expert_layer", library)
-        )
+
+        def function(name: str, pointers: int, numbers: int) -> Callable[..., None]:
+            return ctypes.CFUNCTYPE(None, *[pointer] * pointers, *[number] * numbers)(
+                (name, library)
+            )
+
+        self.grouped_matmul = function("grouped_matmul", 5, 5)
+        self.expert_layer = function("expert_layer", 7, 7)
+        self.packed_linear = function("packed_linear", 5, 4)
         self.formats = {each for each in Format if library.can_multiply(number(each))}
 
 

@@ -3,32 +3,12 @@
  * Decoding reads every weight once for a handful of rows, so memory sets the pace. Weights may
  * therefore be bfloat16, widened in registers, which halves the bytes and changes no value.
  */
-#if defined(__AVX512F__)
-#define LANES 16
-#define TILE_M 4
-#elif defined(__AVX2__)
-#define LANES 8
-#define TILE_M 2
-#else
-#define LANES 4
-#define TILE_M 4
-#endif
+#define TILE_M (LANES == 8 ? 2 : 4)
 #define TILE_N 4
 #define AHEAD 2048 /* bytes; the hardware's own prefetching stops at every page */
 
-typedef float floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
-typedef uint32_t words __attribute__((vector_size(4 * LANES)));
-typedef uint16_t halves __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
-
 INLINE floats load(const char *at, const Format format) {
-    if (format != WIDENED) return *(const floats *)at;
-#if defined(__AVX512F__)
-    return (floats)((words)_mm512_cvtepu16_epi32(_mm256_loadu_si256((const void *)at)) << 16);
-#elif defined(__AVX2__)
-    return (floats)((words)_mm256_cvtepu16_epi32(_mm_loadu_si128((const void *)at)) << 16);
-#else
-    return (floats)(__builtin_convertvector(*(const halves *)at, words) << 16);
-#endif
+    return format == WIDENED ? from_bfloat16(*(const halves *)at) : *(const floats *)at;
 }
 
 INLINE floats multiply_add(floats sum, floats x, floats w, const Format format) {
