@@ -49,7 +49,7 @@ class CompiledLayer:
         row_floats = max(padded(self._hidden), padded(2 * width), *inputs)
         self._layer = _Layer(
             *[None if tensor is None else tensor.data_ptr() for tensor in self._tensors],
-            *([ctypes.addressof(each) for each in self._described] or [None, None]),
+            *([ctypes.addressof(each) for each in self._described] or [0, 0]),
             self._experts, self._hidden, width, ACTIVATIONS.index(layer.activation),
             layer.weight_on_input, row_floats,
         )  # fmt: skip
