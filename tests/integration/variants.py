@@ -157,13 +157,18 @@ def fp8_by_channel(folder):
     return folder
 
 
-def mxfp4(folder):
-    """A gpt-oss, with its biases and its activation. As in the real one, kernels pad its widths."""
+def gpt_oss(folder):
+    """With its biases and its activation. As in the real one, kernels pad its widths."""
     sizes = {"hidden_size": 320, "intermediate_size": 192, "head_dim": 64, "sliding_window": 32}
     config = AutoConfig.for_model("gpt_oss", **COMMON | SMALL | sizes, num_local_experts=8)
-    levels = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
-    with edited(write_checkpoint(config, folder)) as (tensors, config):
+    with edited(write_checkpoint(config, folder)) as (tensors, _):
         tensors["lm_head.weight"] *= 0.35
+    return folder
+
+
+def mxfp4(folder):
+    levels = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    with edited(gpt_oss(folder)) as (tensors, config):
         for name in [name for name in tensors if re.search(r"experts\.\w+_proj$", name)]:
             groups = tensors.pop(name).float().mT.unflatten(2, (-1, 32))
             exponent = (groups.abs().amax(3) / levels[-1]).log2().ceil()

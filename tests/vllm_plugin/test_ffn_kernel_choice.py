@@ -106,8 +106,8 @@ def test_only_an_ffn_rank_on_a_gpu_takes_the_flags_that_attention_layers_need(on
         mock.patch.object(engine.AsyncEngineArgs, "__post_init__"),
         mock.patch.object(engine.AsyncEngineArgs, "create_engine_config", autospec=True) as create,
     ):
-        create.side_effect = LookupError
-        with pytest.raises(LookupError):
+        create.side_effect = LookupError("far enough")
+        with pytest.raises(ConfigError, match="far enough"):
             engine.ffn_config(flags, 1)
     (args,) = create.call_args.args
     expected = ("fp8", "FLASHMLA_SPARSE") if on_gpu else ("auto", None)

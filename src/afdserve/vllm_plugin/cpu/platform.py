@@ -10,6 +10,7 @@ from afdserve.backends.devices import KEEP_DTYPE, START_METHOD, forced_cpu
 from afdserve.errors import ConfigError
 from afdserve.experts.cpu.matmul import has_fast_bfloat16
 from afdserve.vllm_plugin.compat.cpu_platform import STANDALONE_RUNNER, PlatformBase
+from afdserve.vllm_plugin.quantised.model_config import check_load_format, hide_from_vllm
 
 PACKAGE = "afdserve.vllm_plugin.cpu"
 BLOCK_SIZE = 32
@@ -35,6 +36,10 @@ class PortableCpuPlatform(PlatformBase):
         if forced_cpu() == KEEP_DTYPE:
             return [torch.bfloat16, torch.float16, torch.float32]
         return [torch.bfloat16, torch.float32] if has_fast_bfloat16() else [torch.float32]
+
+    @classmethod
+    def pre_register_and_update(cls, parser: Any = None) -> None:
+        hide_from_vllm()
 
     @classmethod
     def import_kernels(cls) -> None:
@@ -82,11 +87,11 @@ class PortableCpuPlatform(PlatformBase):
         parallel.distributed_executor_backend = executor
         if model is None:
             return
+        check_load_format(vllm_config)
         if not model.is_hybrid:
             cache.block_size = block_size
         method = getattr(vllm_config.speculative_config, "method", None)
         missing = {
-            f"{model.quantization} quantisation": model.quantization is not None,
             f"{cache.cache_dtype} KV cache": cache.cache_dtype != "auto",
             f"speculative decoding by {method}": method not in (None, "ngram", "mtp"),
             "speculative decoding on a hybrid model": method and model.is_hybrid,

@@ -9,11 +9,15 @@ from afdserve.experts import FP8_BLOCK
 from afdserve.experts.bank import ExpertBank, FunctionBank, own_bank
 from afdserve.experts.cpu import CpuExperts
 from afdserve.experts.formats import UNQUANTISED, BlockFp8, ExpertFormat
-from afdserve.experts.host_copy import HostCopy
+from afdserve.experts.host_copy import Arena, HostCopy
 from afdserve.experts.reference import ExpertWeights
 from afdserve.logs import log
+from afdserve.vllm_plugin.ffn.loading import ShardLoader
 from afdserve.vllm_plugin.ffn.shard import ShardExperts
 from afdserve.vllm_plugin.plain_experts import PlainMethod
+
+ARENA_MARGIN = 1 << 26
+"""For each tensor to start on a page. What is not written takes no memory."""
 
 
 def bank_of(layer: ShardExperts) -> ExpertBank:
@@ -26,12 +30,14 @@ def bank_of(layer: ShardExperts) -> ExpertBank:
     return own or FunctionBank(layer.forward)
 
 
-def to_host_copy(layers: list[ShardExperts]) -> HostCopy | None:
-    """If our CPU kernel computes these layers, their weights move to shared memory."""
-    methods = [layer.quant_method for layer in layers]
+def load_host_copy(loader: ShardLoader, size: int) -> HostCopy | None:
+    """Loads experts of `size` bytes into shared memory, if our CPU kernel computes them."""
+    arena = Arena(2 * size + ARENA_MARGIN)  # In float32 they may yet be widened.
+    loader.load(arena.allocate)
+    methods = [layer.quant_method for layer in loader.layers]
     if not all(isinstance(getattr(method, "bank", None), CpuExperts) for method in methods):
         return None
-    return HostCopy.taking([vars(method).pop("bank").weights for method in methods])
+    return HostCopy.taking([vars(method).pop("bank").weights for method in methods], arena)
 
 
 @functools.cache

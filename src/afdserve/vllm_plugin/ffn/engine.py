@@ -3,6 +3,7 @@
 import contextlib
 import difflib
 import gc
+import mmap
 import os
 import re
 import time
@@ -28,21 +29,14 @@ from afdserve.ffn.executor import MAX_BATCH_TOKENS, Executor
 from afdserve.ffn.rank import FfnRank
 from afdserve.ffn.warm_up import ready_executor
 from afdserve.logs import log
+from afdserve.vllm_plugin.choices import for_ffn_rank, refuse_choices
 from afdserve.vllm_plugin.command_lines import SETTING_FLAGS
-from afdserve.vllm_plugin.compat import moved
-from afdserve.vllm_plugin.configure import check_model, refuse_unsupported
+from afdserve.vllm_plugin.compat import moved, validating
+from afdserve.vllm_plugin.configure import check_model
 from afdserve.vllm_plugin.devices import support_for
-from afdserve.vllm_plugin.ffn.banks import bank_of, to_host_copy
+from afdserve.vllm_plugin.ffn.banks import bank_of, load_host_copy
 from afdserve.vllm_plugin.ffn.loading import ShardLoader
 
-MODEL_ARGUMENTS = (
-    "model", "revision", "code_revision", "trust_remote_code", "hf_token", "hf_overrides",
-    "hf_config_path", "config_format", "model_impl", "runner", "convert", "dtype", "quantization",
-    "load_format", "download_dir", "ignore_patterns", "model_loader_extra_config",
-    "safetensors_load_strategy", "use_tqdm_on_load", "language_model_only", "limit_mm_per_prompt",
-    "moe_backend", "gdn_prefill_backend", "max_model_len",
-)  # fmt: skip
-"""The flags that decide what the experts are. Of the others, an FFN rank reads only speculation."""
 ATTENTION_ARGUMENTS = ("kv_cache_dtype", "attention_backend", "attention_config")
 """An FFN rank on a GPU builds the attention layers too, and some models cannot without these."""
 
@@ -61,29 +55,20 @@ def ffn_config(arguments: list[str], shards: int) -> VllmConfig:
     parsed = moved.serve_parser(_Parser(prog="afd ffn")).parse_args(arguments)
     parsed.model = parsed.model_tag or parsed.model
     given = AsyncEngineArgs.from_cli_args(parsed)
-    refuse_unsupported(given)
-    names = MODEL_ARGUMENTS + (ATTENTION_ARGUMENTS if support_for().has_vllm_experts else ())
-    args = AsyncEngineArgs(
-        **{name: getattr(given, name) for name in names},
-        enforce_eager=True,
-        max_num_batched_tokens=MAX_BATCH_TOKENS,
-    )
-    try:
+    refuse_choices(vars(parsed))
+    fields = for_ffn_rank(vars(given))
+    if support_for().has_vllm_experts:
+        fields |= {name: getattr(given, name) for name in ATTENTION_ARGUMENTS}
+    args = AsyncEngineArgs(**fields, enforce_eager=True, max_num_batched_tokens=MAX_BATCH_TOKENS)
+    with validating(args.model):
         vllm_config = args.create_engine_config()
-    except (OSError, ValueError) as error:
-        log.debug("vLLM's traceback:", exc_info=True)
-        # Pydantic adds every argument of the configuration, in brackets.
-        reason = " ".join(str(error).split(" [type=")[0].split()).rstrip(".")
-        raise ConfigError(
-            f"vLLM cannot set up {args.model}: {reason}. Check the model's name and flags."
-        ) from None
-    check_model(vllm_config, shards)
-    # Added after validation, since this rank's platform need not be able to speculate.
-    for key in ("draft_tensor_parallel_size", "draft-tensor-parallel-size"):
-        (given.speculative_config or {}).pop(key, None)
-    vllm_config.speculative_config = given.create_speculative_config(
-        vllm_config.model_config, vllm_config.parallel_config
-    )
+        check_model(vllm_config, shards)
+        # Added after validation, since this rank's platform need not be able to speculate.
+        for key in ("draft_tensor_parallel_size", "draft-tensor-parallel-size"):
+            (given.speculative_config or {}).pop(key, None)
+        vllm_config.speculative_config = given.create_speculative_config(
+            vllm_config.model_config, vllm_config.parallel_config
+        )
     return vllm_config
 
 
@@ -97,19 +82,25 @@ def _load_banks(loader: ShardLoader, rank: FfnRank, device: torch.device) -> lis
     if copy := sharing.take_over(loader.identity if lends else None):
         log.info("Took over the experts that an attention rank kept in host memory")
     else:
-        if on_host and (lacking := loader.bytes - host_memory_limit()) > 0:
+        size = loader.measure()
+        if on_host and (lacking := size - host_memory_limit()) > 0:
             raise ConfigError(
-                f"The experts of shard {rank.shard} take {loader.bytes / 2**30:.1f} GiB, which is "
+                f"The experts of shard {rank.shard} take {size / 2**30:.1f} GiB, which is "
                 f"{lacking / 2**30:.1f} more than this host or container has. Give it more memory, "
                 "or put further shards on other devices."
             )
-        loader.load()
-        copy = sharing.copy = to_host_copy(loader.layers) if lends else None
+        if lends:
+            copy = sharing.copy = load_host_copy(loader, size)
+        else:
+            loader.load()
         log.info(
             "Loaded experts %d to %d of %d layers on %s in %.1f s",
             held.start, held.stop - 1, len(loader.layers), device, time.monotonic() - started,
         )  # fmt: skip
-    return list(map(CpuExperts, copy.layers()) if copy else map(bank_of, loader.layers))
+    if copy is None:
+        return list(map(bank_of, loader.layers))
+    copy.region.data[:: mmap.PAGESIZE].max()  # Or the first requests would map its pages.
+    return list(map(CpuExperts, copy.layers()))
 
 
 @contextlib.contextmanager

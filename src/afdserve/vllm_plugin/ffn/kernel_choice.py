@@ -20,7 +20,7 @@ def suitable_backends(model: ModelConfig) -> tuple[str, ...]:
         return (TRITON,)
     if model.quantization == "fp8":
         return TRITON, MARLIN
-    if scheme and scheme.has_fp4:  # vLLM's other kernels for it route, or ignore the map.
+    if scheme and "fp4" in scheme.kind:  # vLLM's other kernels route, or ignore the map.
         return (MARLIN,)
     return AUTO, MARLIN
 

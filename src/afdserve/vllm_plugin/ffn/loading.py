@@ -10,11 +10,15 @@ from vllm.model_executor.model_loader import get_model_loader
 from vllm.model_executor.model_loader.utils import initialize_model
 from vllm.utils.torch_utils import set_default_torch_dtype
 
-from afdserve.errors import ConfigError
+from afdserve.errors import AfdError, ConfigError
+from afdserve.experts.packing import Allocate
 from afdserve.vllm_plugin.ffn.kernel_choice import suitable_backends
+from afdserve.vllm_plugin.ffn.misfits import Misfits
 from afdserve.vllm_plugin.ffn.shard import ShardExperts
 from afdserve.vllm_plugin.model_info import expert_layers, has_experts, identify, served_draft
 from afdserve.vllm_plugin.plain_experts import PlainMethod
+from afdserve.vllm_plugin.quantised.experts import StoredExperts
+from afdserve.vllm_plugin.quantised.loader import read_quantised_checkpoints
 from afdserve.vllm_plugin.seam import RemoteExperts, replace_routed_experts
 
 
@@ -25,15 +29,19 @@ def _load(
     checked = [] if is_dummy else expert_layers(model, ShardExperts)
     for layer in checked:
         layer.mark_unloaded()
+    loader = get_model_loader(vllm_config.load_config)
+    misfits = Misfits(loader)
     try:
-        get_model_loader(vllm_config.load_config).load_weights(model, config)
-    except (IndexError, RuntimeError) as error:
-        if shards == 1 or isinstance(error, torch.OutOfMemoryError):
-            raise
-        raise ConfigError(
-            f"vLLM's loader for {type(model).__name__} failed on a shard of the experts ({error}). "
-            "Some loaders can only fill all experts at once: try a single FFN rank."
-        ) from error
+        loader.load_weights(model, config)
+    except (AfdError, torch.OutOfMemoryError):
+        raise
+    except (AssertionError, IndexError, RuntimeError, ValueError) as error:
+        misfit = misfits.explain(error)
+        if shards > 1 and isinstance(error, IndexError | RuntimeError):
+            advice = "Some loaders can only fill all experts at once: try a single FFN rank."
+            failed = f"vLLM's loader for {type(model).__name__} failed on a shard ({error})."
+            raise ConfigError(f"{misfit or failed} {advice}") from error
+        raise misfit or error from None
     for layer in checked:
         layer.check_loaded()
     if sum(layer.widen_unwatched() for layer in expert_layers(model, ShardExperts)):
@@ -53,6 +61,7 @@ class ShardLoader:
     ) -> None:
         self._vllm_config, self._shards = vllm_config, shards
         ShardExperts.shard, ShardExperts.shards, ShardExperts.home = shard, shards, device
+        read_quantised_checkpoints()
         ShardExperts.backends = suitable_backends(vllm_config.model_config)
         replace_routed_experts(
             ShardExperts, vllm_config.model_config, resident_layers, RemoteExperts
@@ -65,15 +74,32 @@ class ShardLoader:
         self.layers = [x for _, model in self._models for x in expert_layers(model, ShardExperts)]
         self.identity = identify(vllm_config, self.layers)
 
-    @property
-    def bytes(self) -> int:
-        """The least that the loaded experts take."""
-        return sum(x.nbytes for layer in self.layers for x in layer.parameters(recurse=False))
-
-    def load(self) -> None:
+    def _run_loaders(self) -> None:
         with set_default_torch_dtype(self._vllm_config.model_config.dtype):
             for config, model in self._models:
                 _load(self._vllm_config, config, model, self._shards)
+
+    def _stored(self) -> list[StoredExperts]:
+        """Of a quantised checkpoint on the CPU. vLLM's loaders only find these, and read none."""
+        methods = [layer.quant_method for layer in self.layers]
+        return [x.stored for x in methods if isinstance(x, PlainMethod) and x.stored]
+
+    def measure(self) -> int:
+        """The least that the loaded experts take. Call it once, before `load`."""
+        if self._stored():
+            self._run_loaders()
+        parameters = [x for layer in self.layers for x in layer.parameters(recurse=False)]
+        held = sum(x.nbytes for x in parameters if not x.is_meta)
+        return held + sum(experts.bytes for experts in self._stored())
+
+    def load(self, allocate: Allocate | None = None) -> None:
+        """On the CPU, `allocate` may say where the experts are to lie."""
+        for layer in self.layers:
+            if allocate and isinstance(layer.quant_method, PlainMethod):
+                layer.quant_method.load_into(layer, allocate)
+        if not self._stored():
+            self._run_loaders()
+        with set_default_torch_dtype(self._vllm_config.model_config.dtype):
             for layer in self.layers:
                 layer.finish()
         for kind, layer in {type(layer.quant_method): layer for layer in self.layers}.items():

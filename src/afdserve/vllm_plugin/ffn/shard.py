@@ -20,6 +20,7 @@ from afdserve.vllm_plugin.model_info import (
     with_own_loader,
 )
 from afdserve.vllm_plugin.plain_experts import PlainMethod
+from afdserve.vllm_plugin.quantised.experts import lacks
 
 UNLOADED = torch.tensor(list(b"\xff\xa5afd?\xff\xff"), dtype=torch.uint8)
 """Marks both ends of each expert's matrices. vLLM's own check misses an absent expert."""
@@ -159,6 +160,7 @@ class ShardExperts(RoutedExperts):
             loaded_weight = loaded_weight[self.held.start : self.held.stop]
             expert_id = self.held.start
         if expert_id in self._loading:
+            self._check_shape(param, loaded_weight, shard_id)
             self._make_room(param, loaded_weight)
         with self._loading_as(range(self.global_num_experts) if for_all else self._loading):
             loaded: bool | None = super().weight_loader(
@@ -168,10 +170,22 @@ class ShardExperts(RoutedExperts):
 
     weight_loader.supports_moe_loading = True  # type: ignore[attr-defined]
 
+    def _check_shape(self, param: torch.Tensor, loaded_weight: torch.Tensor, part: str) -> None:
+        """vLLM takes a matrix that is too small for one that its kernel has padded."""
+        if self.quant_config is None and param.dim() == 3 and not self.padded:
+            rows, columns = param.shape[1:]
+            halved = part != "w2" and self.moe_config.is_act_and_mul
+            shape = rows // (1 + halved), columns
+            if part in ("w1", "w2", "w3") and loaded_weight.shape[-2:] not in (
+                shape,
+                (rows, columns),
+            ):
+                raise ValueError(f"an expert's matrix there is {list(shape)}")
+
     def _ends(self) -> list[tuple[str, torch.Tensor]]:
         size, ends = len(UNLOADED), []
         for name, parameter in self.named_parameters(recurse=False):
-            if parameter.dim() == 3 and parameter[0].nbytes >= 2 * size:
+            if parameter.dim() == 3 and parameter[0].nbytes >= 2 * size and not parameter.is_meta:
                 data = parameter.data.view(len(self.held), -1).view(torch.uint8)
                 ends += [(name, data[:, :size]), (name, data[:, -size:])]
         return ends
@@ -194,10 +208,7 @@ class ShardExperts(RoutedExperts):
     def check_loaded(self) -> None:
         for name, unloaded in self._unloaded():
             if len(absent := unloaded.nonzero()):
-                raise ConfigError(
-                    f"The checkpoint lacks {name} of expert {self.held[int(absent[0])]} in "
-                    f"{self.layer_name}. Check that it is complete and matches its config.json."
-                )
+                raise lacks(name, self.held[int(absent[0])], self.layer_name)
 
     def finish(self) -> None:
         """From here on ids are those of `ExpertLayer`, whose extra id maps to no expert."""

@@ -4,11 +4,15 @@ from collections.abc import Callable
 from typing import Any
 
 from afdserve.errors import ConfigError
+from afdserve.vllm_plugin.command_lines import SEEDED_FORMAT
 from afdserve.vllm_plugin.compat import wrap
 from afdserve.vllm_plugin.quantised.scheme import CONFIG_KEYS, Scheme, scheme_of
 
 HIDDEN = "afd_quantization_config"
 """On the Hugging Face config, which travels to the workers."""
+RANDOM_FORMATS = ("dummy", SEEDED_FORMAT)
+FILE_FORMATS = ("auto", "hf", "safetensors", "fastsafetensors", "instanttensor")
+"""Load formats for which vLLM's default loader finds the files."""
 
 
 def _owners(model: Any) -> list[Any]:
@@ -41,6 +45,14 @@ def _hide(verify: Callable[[Any], None], model: Any) -> None:
             "checkpoint that is already quantised, and drop --quantization."
         )
     verify(model)
+
+
+def check_load_format(vllm_config: Any) -> None:
+    given = vllm_config.load_config.load_format
+    if hidden_scheme(vllm_config.model_config) and given not in FILE_FORMATS + RANDOM_FORMATS:
+        raise ConfigError(
+            f"--load-format {given} cannot load a quantised checkpoint on the CPU. Drop the flag."
+        )
 
 
 def hide_from_vllm() -> None:

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from afdserve.errors import ConfigError
+from afdserve.experts.manifest import Kind
 
 Settings = Mapping[str, Any]
 CONFIG_KEYS = ("quantization_config", "compression_config")
+MXFP4_GROUP, NVFP4_GROUP = 32, 16
 FORMATS = (
     "FP8 (fp8, compressed-tensors, ModelOpt), 4-bit integers (AWQ, GPTQ, compressed-tensors), "
     "MXFP4 and NVFP4"
@@ -75,9 +77,14 @@ class Scheme:
         return str(self.settings.get("quantization", self.settings).get("quant_algo")).upper()
 
     @property
-    def has_fp4(self) -> bool:
-        floats = [x.get("num_bits") for x in self.weight_groups if x.get("type") == "float"]
-        return self.method == "mxfp4" or "FP4" in self.algorithm or 4 in floats
+    def kind(self) -> Kind:
+        """The narrowest of its formats, which is that of the experts."""
+        narrow = {x.get("type", "int"): x for x in self.weight_groups if x.get("num_bits") == 4}
+        if self.method == "mxfp4" or narrow.get("float", {}).get("group_size") == MXFP4_GROUP:
+            return "mxfp4"
+        if "float" in narrow or "FP4" in self.algorithm:
+            return "nvfp4"
+        return "int4" if narrow or self.method in ("awq", "gptq") else "fp8"
 
     @property
     def gptq_format(self) -> str:

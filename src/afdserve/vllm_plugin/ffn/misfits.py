@@ -1,0 +1,50 @@
+"""Names the file and the tensor behind an error in a model's loader, which names neither."""
+
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
+
+from afdserve.errors import ConfigError
+from afdserve.exchange.control.fingerprint import FileTensor, file_tensors
+from afdserve.vllm_plugin.compat import hook
+from afdserve.vllm_plugin.quantised.deferred import Deferred
+from afdserve.vllm_plugin.quantised.loader import Weights, files_of
+from afdserve.vllm_plugin.quantised.matrices import faulty
+
+
+class Misfits:
+    """Tensors are known by address, since a model may rename, cut and hoard them as it loads."""
+
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+        self._seen: list[tuple[range, Any, str]] = []
+        if isinstance(loader, DefaultModelLoader):
+            self._weights: Callable[[Any], Weights] = hook(loader, "_get_weights_iterator")
+            loader._get_weights_iterator = self._noting
+
+    def _noting(self, source: Any) -> Weights:
+        for name, weight in self._weights(source):
+            start = weight.data_ptr()
+            self._seen.append((range(start, start + weight.nbytes), source, name))
+            yield name, weight
+
+    def explain(self, error: Exception) -> ConfigError | None:
+        """If `error` arose while one of the checkpoint's tensors was being loaded."""
+        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+        for weight in (frame.f_locals.get("loaded_weight") for frame in reversed(frames)):
+            if isinstance(weight, torch.Tensor) and (tensor := self._origin(weight)):
+                cause = " ".join(str(error).split()).rstrip(".") or type(error).__name__
+                return faulty(tensor, f"of shape {tensor.shape} does not fit the model ({cause})")
+        return None
+
+    def _origin(self, weight: torch.Tensor) -> FileTensor | None:
+        if isinstance(weight, Deferred):
+            return weight.matrices.main
+        for addresses, source, name in reversed(self._seen):
+            if weight.data_ptr() in addresses:
+                tensors = (x for path in files_of(self._loader, source) for x in file_tensors(path))
+                return next((x for x in tensors if source.prefix + x.name == name), None)
+        return None
