@@ -19,11 +19,12 @@ from tests.toy import Deployment, assert_answers, eventually
 TRANSPORTS = ("local", "network", "collective")
 
 
-@pytest.fixture(scope="module", params=TRANSPORTS)
+@pytest.fixture(scope="module", params=[*TRANSPORTS, "network nixl"])
 def ranks(request):
     """Two attention ranks with two lanes each, and three shards of seven experts."""
-    extra = {"lane_tokens": 40, "sync_wait_ms": 1}
-    with Deployment(connector=request.param, num_ffn_ranks=3, connector_extra_config=extra) as d:
+    connector, _, backend = request.param.partition(" ")
+    extra = {"lane_tokens": 40, "sync_wait_ms": 1, "network_backend": backend or "auto"}
+    with Deployment(connector=connector, num_ffn_ranks=3, connector_extra_config=extra) as d:
         ffn = [d.ffn(rank) for rank in range(3)]
         attention = [d.attention(rank, lanes=2, connect=False) for rank in range(2)]
         with ThreadPoolExecutor() as pool:

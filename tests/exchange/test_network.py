@@ -1,30 +1,22 @@
-"""What only the `network` transport has: the FP8 payload, and transfers that outlive a link."""
+"""The forms in which `network` sends rows: in runs, staged, and as FP8."""
 
 import contextlib
-import json
-import signal
-import subprocess
-import sys
-import threading
-import time
-from concurrent.futures import ThreadPoolExecutor
 
-import msgspec
 import numpy as np
-import psutil
 import pytest
 import torch
 
+from afdserve.backends import backend_of
+from afdserve.backends.cpu import host
 from afdserve.errors import Refused
-from afdserve.exchange.control import handshake, messages
+from afdserve.exchange.control import handshake
 from afdserve.exchange.control.lane_messages import Attached, AttachNetwork, Dispatch
 from afdserve.exchange.control.messages import Caller
-from afdserve.exchange.transports.network import ffn_end as network
-from afdserve.exchange.transports.network import fp8, nixl_agent
-from afdserve.exchange.transports.network.relayed_lane import row_runs
-from afdserve.ports import free_ports
+from afdserve.exchange.lane.layout import LaneMemory
+from afdserve.exchange.transports.network import fp8
+from afdserve.exchange.transports.network.payload import StagedPayload, row_runs
 from tests import toy
-from tests.toy import Deployment, assert_answers, eventually
+from tests.toy import Deployment, eventually
 
 FP8 = {"network_fp8": True, "lane_tokens": 40}
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -78,15 +70,28 @@ def test_runs_are_packed_at_the_far_end(needed, runs):
     assert row_runs(np.array([flag == "1" for flag in needed]), 10) == runs
 
 
-def test_without_fp8_the_attach_message_does_not_mention_it():
-    assert b"fp8" not in messages.encode(AttachNetwork(1, 16)) + messages.encode(Attached("NIXL"))
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("flags", ["1111", "0101"])
+def test_staged_rows_leave_and_return_exactly(device, flags):
+    backend, needed = backend_of(torch.empty(0, device=device).device), np.array([*flags]) == "1"
+    rows = LaneMemory.allocate(toy.IDENTITY, 6, 1, backend).rows(0, host())
+    sent = rows.hidden.normal_().cpu()[:4][needed]
+    rows.answer.zero_().cpu()
+    payload = StagedPayload(rows, host(), fp8=False)
+    ((_, _, size),) = payload.load(needed)
+    assert payload.outgoing[:size].view(torch.float32).equal(sent.flatten())
+    payload.incoming.view(torch.float32).neg_()
+    payload.unload(needed)
+    answer = rows.answer.cpu()[:4]
+    assert answer[needed].equal(-sent) and not answer[~needed].any()
 
 
-@pytest.fixture(scope="module")
-def ranks():
+@pytest.fixture(scope="module", params=["tcp", "nixl"])
+def ranks(request):
+    settings = {**FP8, "network_backend": request.param}
     with Deployment(connector="network", num_ffn_ranks=3) as d:
         ffn = [d.ffn(rank) for rank in range(3)]
-        yield d, d.attention(lanes=2, connector_extra_config=FP8), ffn
+        yield d, d.attention(lanes=2, connector_extra_config=settings), ffn
 
 
 def assert_near_answers(exchange, tokens, lane=0):
@@ -127,102 +132,7 @@ def test_an_fp8_peer_is_held_to_its_lane(ranks):
     channel, _ = handshake.dial(ranks[0].config.endpoint(0), Caller(5, "h", 1, "s"), toy.IDENTITY)
     with contextlib.closing(channel):
         channel.send(AttachNetwork(1, 16, fp8=True))
-        assert channel.expect(Attached, 60).fp8
+        assert channel.expect(Attached, 60).backend == "TCP, FP8 payload"
         channel.send(Dispatch(0, 0, 17, bytes(24 * 17)))
         with pytest.raises(Refused, match="17 tokens are more"):
             channel.receive(30)
-
-
-def test_an_ffn_rank_that_ignores_the_request_for_fp8_is_refused(ranks, monkeypatch):
-    exchange = ranks[1]
-    accept, link = network.End.accept, exchange.links[0]
-
-    def ignoring(self, message, channel):
-        return accept(self, msgspec.structs.replace(message, fp8=False), channel)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(network.End, "accept", ignoring)
-        link.channel.shutdown()
-        eventually(lambda: link.refused and "network_fp8" in link.problem)
-    assert_near_answers(exchange, 5)
-
-
-FREEZES_BEFORE_ITS_SECOND_ANSWER_IS_READ = """
-import itertools, os, signal, time
-from afdserve.exchange.transports.network.ffn_end import CopiedLane
-from afdserve.ports import free_ports
-from tests import toy
-
-def answered(self, request, real=CopiedLane.answered, count=itertools.count()):
-    if next(count) != 1:
-        real(self, request)
-    elif not os.fork():
-        os.kill(os.getppid(), signal.SIGSTOP)
-        time.sleep(0.3)
-        real(self, request)
-        os._exit(0)
-
-CopiedLane.answered = answered
-toy.main()
-"""
-
-
-@pytest.fixture
-def stuck_read():
-    """A deployment, its frozen FFN process, an attention rank, and the request being read."""
-    settings = {"connector": "network", "connector_extra_config": {"peer_timeout_s": 5}}
-    with ThreadPoolExecutor() as pool, Deployment(**settings) as d:
-        script = [sys.executable, "-c", FREEZES_BEFORE_ITS_SECOND_ANSWER_IS_READ]
-        ffn = d.enter_context(subprocess.Popen([*script, json.dumps(d.settings), "0", "cpu"]))
-        d.callback(ffn.kill)
-        exchange = d.attention()
-        assert_answers(exchange, 3)
-        waiting = pool.submit(assert_answers, exchange, 3000, 1)
-        eventually(lambda: psutil.Process(ffn.pid).status() == psutil.STATUS_STOPPED)
-        time.sleep(1)
-        yield d, ffn, exchange, waiting
-
-
-@pytest.mark.slow
-def test_the_relay_outlives_a_read_that_ends_after_its_link(stuck_read):
-    _, ffn, exchange, waiting = stuck_read
-    relay = exchange.ends[-1].relay._running[0]
-    eventually(lambda: not exchange.links[0].attached)
-    ffn.send_signal(signal.SIGCONT)
-    waiting.result(120)
-    assert_answers(exchange, 300, seed=2)
-    assert relay.poll() is None
-
-
-@pytest.mark.slow
-def test_a_late_read_does_not_overwrite_the_answer_of_a_replacement(stuck_read):
-    deployment, ffn, exchange, waiting = stuck_read
-    relay, memory = exchange.ends[-1].relay._running[0], exchange.lanes[0].memory
-    exchange.links[0].endpoint = deployment.ffn(port=free_ports()).listener.endpoint
-    waiting.result(120)
-    assert_answers(exchange, 300, seed=2)
-    before = memory.payload.data.clone()
-    ffn.send_signal(signal.SIGCONT)
-    time.sleep(2)
-    assert memory.payload.data.equal(before)
-    assert relay.poll() == 1
-
-
-@pytest.mark.slow
-def test_an_ffn_rank_outlives_an_attention_rank_that_leaves_during_a_read(stuck_read):
-    deployment, ffn, exchange, _ = stuck_read
-    threading.Timer(0.3, ffn.send_signal, [signal.SIGCONT]).start()
-    exchange.close()
-    time.sleep(2)
-    assert ffn.poll() is None and not deployment.status().unserved_shards
-
-
-def test_a_rank_that_took_loopback_for_its_interface_names_the_setting_to_others(monkeypatch):
-    monkeypatch.delenv("UCX_NET_DEVICES", raising=False)
-    monkeypatch.setattr(nixl_agent, "_rdma_devices", list)
-    with Deployment(connector="network") as d:
-        d.ffn()
-        assert_answers(d.attention(0), 3)
-        monkeypatch.setattr(nixl_agent, "interface_of", lambda address: "eth7")
-        with pytest.raises(Refused, match='network_interface to "lo,eth7"'):
-            d.attention(1)

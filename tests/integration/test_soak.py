@@ -17,7 +17,6 @@ from typing import NamedTuple
 import psutil
 import pytest
 
-from afdserve.exchange.transports.network.ffn_end import QUARANTINE_S
 from tests.integration.faults import (
     PROMPTS,
     Streams,
@@ -131,7 +130,6 @@ def wait_for_lanes(experts, wanted):
 
 def one_round(experts, steady, model, wanted, number):
     connector, guests_end, replicas_end = ROUNDS[number % len(ROUNDS)]
-    started = time.monotonic()
     with traffic(steady, wanted), Attention() as guest:
         replica = start_ffn(experts, model, 1, *FLAGS)
         guest.join(model, experts.afd_port, connector)
@@ -150,8 +148,6 @@ def one_round(experts, steady, model, wanted, number):
         guest.child.process.send_signal(guests_end)
         eventually(lambda: not guest.child.descendants(), 60)
         wait_for_lanes(experts, [2, None])
-        # A departed rank's lane copy rests for this long, and only then serves the next one.
-        time.sleep(max(started + QUARANTINE_S - time.monotonic(), 0))
     for server in steady:
         eventually(lambda s=server: s.requests("running") == s.requests("waiting") == 0)
 

@@ -25,6 +25,8 @@ class Backend(ABC):
     """Whether the exchange can run inside captured graphs, as Triton kernels and stream waits."""
     sync_wait_ms: ClassVar[float] = 2.0
     """The default bound on holding a batch: a few times one layer's attention."""
+    piece_rows: ClassVar[int] = 128
+    """How many rows for each expert take little longer to compute than its weights take to read."""
     group_name: ClassVar[str]
     """Of the library behind `process_group`."""
     polls_transfers: ClassVar[bool] = True
@@ -38,7 +40,17 @@ class Backend(ABC):
         """Tells whether two processes share an accelerator. Empty where that is not known."""
         return ""
 
+    @property
+    def is_exclusive(self) -> bool:
+        """Whether only one process at a time can use the device."""
+        return False
+
     # Memory.
+
+    @property
+    def orders_rdma_writes(self) -> bool:
+        """Whether a kernel that is already queued sees all of an RDMA write that has ended."""
+        return True
 
     def allocate(self, size: int) -> Region:
         """Memory that another process can map, as near to the device as such memory can be."""

@@ -15,6 +15,7 @@ from afdserve.backends.base import Backend
 class CpuBackend(Backend):
     name, group_name = "cpu", "Gloo"
     sync_wait_ms = 20.0
+    piece_rows = 32
     polls_transfers = False
 
     def widen_fp8(self, values: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:

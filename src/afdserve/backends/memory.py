@@ -4,28 +4,40 @@ It has no name, so it is private to the processes given the descriptor and vanis
 of them. Either side may die while the other still reads or writes it.
 """
 
+import ctypes
 import fcntl
 import mmap
 import os
+from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Protocol
 
 import torch
 
 from afdserve.errors import ProtocolError
 
 
-class Region(Protocol):
+class Region(ABC):
     fd: int
     size: int
     data: torch.Tensor
     """The bytes, as uint8."""
 
+    def read(self, at: int, size: int) -> bytes:
+        """From any thread. It waits for no stream, and disturbs no graph that is being captured."""
+        return self.data[at : at + size].numpy().tobytes()
+
+    def close_descriptor(self) -> None:
+        """Keep the mapping alone, which can then be handed to nobody."""
+        if self.fd >= 0:
+            os.close(self.fd)
+            self.fd = -1
+
+    @abstractmethod
     def close(self) -> None:
         """Let go of the region. No device work may still refer to it."""
 
 
-class HostRegion:
+class HostRegion(Region):
     def __init__(self, size: int, descriptor: int | None = None, name: str = "afd-lane") -> None:
         """Allocate `size` zeroed bytes, or map that many of a peer's region."""
         if descriptor is None:
@@ -39,11 +51,17 @@ class HostRegion:
                 raise ProtocolError("the shared memory is too small, or could shrink")
             self.fd = os.dup(descriptor)
         self.size = size
-        self.view = memoryview(mmap.mmap(self.fd, size))
-        self.data = torch.frombuffer(self.view, dtype=torch.uint8)
+        # Python's own mmap would keep a descriptor for as long as the mapping.
+        self.data = torch.from_file(f"/proc/self/fd/{self.fd}", True, size, dtype=torch.uint8)
+        self.view = self.data.numpy().data
         self.on_close: list[Callable[[], None]] = []
+
+    def free_pages(self) -> None:
+        """Give the memory back. Its addresses stay valid, and read as zeros."""
+        start, size = ctypes.c_void_p(self.data.data_ptr()), ctypes.c_size_t(self.size)
+        ctypes.CDLL(None).madvise(start, size, mmap.MADV_REMOVE)
 
     def close(self) -> None:
         while self.on_close:
             self.on_close.pop()()
-        os.close(self.fd)
+        self.close_descriptor()

@@ -1,19 +1,23 @@
 """Accepts connections for an FFN rank, by TCP and on an abstract Unix socket."""
 
 import contextlib
+import resource
 import secrets
 import select
 import socket
 import threading
+import time
 from collections.abc import Callable
 
 from afdserve.config import Endpoint
 from afdserve.exchange.control.channel import Channel
 from afdserve.exchange.control.handshake import check_may_listen
+from afdserve.logs import log
 from afdserve.ports import listen
 
 MAX_UNPROVEN = 64
 MAX_CONNECTIONS = 1024
+PAUSE_S = 1.0
 
 
 class Listener:
@@ -25,6 +29,8 @@ class Listener:
 
     def __init__(self, endpoint: Endpoint, serve: Callable[[Channel], None]) -> None:
         check_may_listen(endpoint.host)
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
         self._serve = serve
         self._tcp = listen(endpoint, "--afd-port")
         self.endpoint = Endpoint(endpoint.host, self._tcp.getsockname()[1])
@@ -52,8 +58,14 @@ class Listener:
             poller.register(fd, select.POLLIN)
         while not self._closed:
             for fd, _ in poller.poll(1000):
-                with contextlib.suppress(OSError):
+                try:
                     self._adopt(Channel(sockets[fd].accept()[0]))
+                except ConnectionError:
+                    pass
+                except (OSError, RuntimeError) as error:
+                    if not self._closed:
+                        log.error("Cannot take a connection (%s). Check `ulimit -n -u`.", error)
+                        time.sleep(PAUSE_S)
 
     def _adopt(self, channel: Channel) -> None:
         with self._lock:
@@ -66,16 +78,25 @@ class Listener:
                 oldest = next(iter(self._unproven))
                 del self._unproven[oldest]
                 oldest.shutdown()
-        threading.Thread(target=self._run, args=(channel,), name="afd-peer", daemon=True).start()
+        try:
+            threading.Thread(target=self._run, args=[channel], name="afd-peer", daemon=True).start()
+        except RuntimeError:
+            self._forget(channel)
+            raise
 
     def _run(self, channel: Channel) -> None:
         try:
             self._serve(channel)
+            channel.flush()
         finally:
-            with self._lock:
-                self._channels.discard(channel)
-                self._unproven.pop(channel, None)
-                channel.close()
+            self._forget(channel)
+
+    def _forget(self, channel: Channel) -> None:
+        with self._lock:
+            self._channels.discard(channel)
+            self._unproven.pop(channel, None)
+            channel.shutdown()  # Another process may hold a copy of the socket.
+            channel.close()
 
     def close(self) -> None:
         self._closed = True

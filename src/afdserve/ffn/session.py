@@ -3,17 +3,23 @@
 import functools
 import threading
 from collections.abc import Callable
+from typing import TypeVar
+
+import msgspec
 
 from afdserve.errors import ProtocolError, Refused
 from afdserve.exchange.control.channel import Channel
 from afdserve.exchange.control.fields import Message
-from afdserve.exchange.control.lane_messages import Attach, Declined, Dispatch, Full, Join
+from afdserve.exchange.control.lane_messages import Attach, Declined, Dispatch, Echo, Full, Join
 from afdserve.exchange.control.messages import BorrowExperts, Caller, Heartbeat, StepCounters
 from afdserve.exchange.transports.base import Attachment
 from afdserve.exchange.transports.connection import NoRoom
+from afdserve.exchange.transports.local.peer_writes import echo
 from afdserve.ffn.attachments import Attachments
 from afdserve.ffn.loop import Loop
 from afdserve.logs import log
+
+T = TypeVar("T")
 
 
 class Session:
@@ -32,10 +38,7 @@ class Session:
         self._lend_experts = lend_experts
         self.heartbeat = Heartbeat(False, [], StepCounters())
         self.attachment: Attachment | None = None
-
-    def __str__(self) -> str:
-        caller = self.caller
-        return f"Attention rank {caller.rank} on {caller.host} (pid {caller.pid})"
+        self._joined = False
 
     def run(self, patience_s: float) -> None:
         """Until the peer leaves, or is silent for `patience_s`."""
@@ -45,49 +48,64 @@ class Session:
                 self._handle(message)
         finally:
             if self.attachment is not None and not self._stopped.is_set():
-                log.info("%s left", self)
+                log.info("%s left", caller)
                 self._loop.call(functools.partial(self._attachments.close, caller, self.attachment))
 
     def _handle(self, message: Message) -> None:
-        attachment = self.attachment
-        if isinstance(message, Dispatch) and attachment and message.lane < len(attachment.lanes):
-            attachment.lanes[message.lane].announce(message)
+        attachment, channel = self.attachment, self._channel
+        lanes = attachment.lanes if attachment else []
+        if isinstance(message, Dispatch) and message.lane < len(lanes):
+            lanes[message.lane].announce(message)
         elif isinstance(message, Heartbeat):
             # Echoed from here, so that it never waits for the loop, however busy that is.
             self.heartbeat = message
-            self._channel.send(message)
-        elif isinstance(message, Join) and attachment:
-            self._loop.call(functools.partial(self._join, attachment))
+            spent = sum(lane.answer_seconds for lane in lanes)
+            channel.send(msgspec.structs.replace(message, answer_seconds=spent))
+        elif isinstance(message, Join) and attachment and not self._joined:
+            self._joined = True
+            threading.Thread(
+                target=self._join, args=[attachment], name="afd-join", daemon=True
+            ).start()
         elif isinstance(message, Attach) and attachment is None:
             self._attach(message)
+        elif isinstance(message, Echo) and attachment is None:
+            backend = self._attachments.context.backend
+            if (reply := self._on_loop(lambda: echo(message, channel, backend))) is not None:
+                channel.send(reply)
         elif isinstance(message, BorrowExperts):
             self._lend_experts()
         else:
             raise ProtocolError(f"unexpected {type(message).__name__}")
 
-    def _attach(self, message: Attach) -> None:
-        caller, channel = self.caller, self._channel
-        opening = self._loop.call(
-            lambda: self._attachments.open(caller, channel, message, self._refuse)
-        )
-        while not opening.done():
+    def _on_loop(self, work: Callable[[], T]) -> T | None:
+        """None if the rank stops, or if it fails, which the peer is told."""
+        outcome = self._loop.call(work)
+        while not outcome.done():
             if self._stopped.wait(0.005):
-                return
+                return None
+        self._channel.close_descriptors()
         try:
-            self.attachment = opening.result()
+            return outcome.result()
         except NoRoom as error:
-            channel.send(Full(str(error), error.passing))
+            self._channel.send(Full(str(error), error.passing))
             raise
         except Refused:
             raise
         except Exception as error:  # The drivers' and NIXL's exceptions share no base class.
-            channel.send(Declined(str(error) or type(error).__name__))
-            return
-        log.info("%s attached", self)
-        channel.send(self.attachment.reply, self.attachment.descriptors)
+            self._channel.send(Declined(str(error) or type(error).__name__))
+            return None
+
+    def _attach(self, message: Attach) -> None:
+        caller, channel = self.caller, self._channel
+        self.attachment = self._on_loop(
+            lambda: self._attachments.open(caller, channel, message, self._refuse)
+        )
+        if self.attachment is not None:
+            log.info("%s attached", caller)
+            channel.send(self.attachment.reply, self.attachment.descriptors)
 
     def _join(self, attachment: Attachment) -> None:
         try:
             attachment.join()
-        except RuntimeError as error:
+        except Refused as error:
             self._refuse(error)

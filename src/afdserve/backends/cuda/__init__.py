@@ -13,6 +13,8 @@ from afdserve.backends.base import Backend, Work
 from afdserve.backends.memory import HostRegion, Region
 
 HOPPER = (9, 0)
+EXCLUSIVE_PROCESS = 3
+ORDERED_FOR_OWNER = 100
 
 
 class CudaBackend(Backend):
@@ -28,6 +30,15 @@ class CudaBackend(Backend):
     @property
     def uuid(self) -> str:
         return str(torch.cuda.get_device_properties(self.device).uuid)
+
+    @property
+    def is_exclusive(self) -> bool:
+        return self._driver.attribute("COMPUTE_MODE", self.device) == EXCLUSIVE_PROCESS
+
+    @property
+    def orders_rdma_writes(self) -> bool:
+        ordering = self._driver.attribute("GPU_DIRECT_RDMA_WRITES_ORDERING", self.device)
+        return ordering >= ORDERED_FOR_OWNER
 
     def allocate(self, size: int) -> Region:
         return self._driver.DeviceRegion(size, self.device)

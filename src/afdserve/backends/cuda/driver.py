@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from cuda.bindings import driver
 
-from afdserve.backends.memory import HostRegion
+from afdserve.backends.memory import HostRegion, Region
 from afdserve.errors import AfdError
 
 _POSIX_FD = driver.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
@@ -64,6 +64,13 @@ def lies_on(address: int, device: torch.device) -> bool:
     return bool(kind == driver.CUmemorytype.CU_MEMORYTYPE_DEVICE and index == device.index)
 
 
+def attribute(name: str, device: torch.device) -> int:
+    """One of CU_DEVICE_ATTRIBUTE_*. Asking makes no context."""
+    _call("cuInit", 0)
+    which = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+    return int(_call("cuDeviceGetAttribute", which, device.index))
+
+
 def wait_for_value(address: int, value: int) -> None:
     """Hold the current stream, with no kernel running, until an int32 equals `value`."""
     stream = torch.cuda.current_stream().cuda_stream
@@ -84,7 +91,7 @@ class GraphLauncher:
         _call("cuGraphLaunch", self._handle, self._stream)
 
 
-class DeviceRegion:
+class DeviceRegion(Region):
     """GPU memory behind a file descriptor, which the driver frees after its last user.
 
     Classic CUDA IPC handles would not do: their memory becomes undefined when the exporter dies,
@@ -99,16 +106,14 @@ class DeviceRegion:
         wanted.location.id = device.index
         wanted.requestedHandleTypes = _POSIX_FD
         if descriptor is None:
-            rdma = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED  # noqa: E501
-            wanted.allocFlags.gpuDirectRDMACapable = _call(
-                "cuDeviceGetAttribute", rdma, device.index
-            )
+            rdma = attribute("GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED", device)
+            wanted.allocFlags.gpuDirectRDMACapable = rdma
             least = driver.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
             size += -size % _call("cuMemGetAllocationGranularity", wanted, least)
             handle = _call("cuMemCreate", size, wanted, 0)
         else:
             handle = _call("cuMemImportFromShareableHandle", descriptor, _POSIX_FD)
-        self.size = size
+        self.size, self._context = size, _call("cuCtxGetCurrent")
         try:
             self._map(handle, wanted.location)
             if descriptor is None:
@@ -131,10 +136,24 @@ class DeviceRegion:
             self._unmap()
             raise
 
+    def read(self, at: int, size: int) -> bytes:
+        _call("cuCtxSetCurrent", self._context)
+        relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        before = _call("cuThreadExchangeStreamCaptureMode", relaxed)
+        stream = _call("cuStreamCreate", int(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
+        try:
+            copy = torch.empty(size, dtype=torch.uint8, device="cpu")
+            _call("cuMemcpyDtoHAsync", copy.data_ptr(), int(self._address) + at, size, stream)
+            _call("cuStreamSynchronize", stream)
+        finally:
+            driver.cuStreamDestroy(stream)
+            driver.cuThreadExchangeStreamCaptureMode(before)
+        return copy.numpy().tobytes()
+
     def _unmap(self) -> None:
         driver.cuMemUnmap(self._address, self.size)
         driver.cuMemAddressFree(self._address, self.size)
 
     def close(self) -> None:
         self._unmap()
-        os.close(self.fd)
+        self.close_descriptor()

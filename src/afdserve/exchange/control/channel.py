@@ -1,5 +1,10 @@
-"""Length-prefixed messages over a stream socket, with file descriptors on a Unix one."""
+"""Length-prefixed messages over a stream socket, with file descriptors on a Unix one.
 
+A message may be followed by raw rows, which go from and to the lanes' memory with no other copy.
+Their length is never sent: the receiver works it out from the message, once it has checked that.
+"""
+
+import array
 import contextlib
 import os
 import select
@@ -7,7 +12,8 @@ import socket
 import struct
 import threading
 import time
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from afdserve.errors import ProtocolError, Refused
@@ -17,10 +23,28 @@ from afdserve.exchange.control.messages import Refusal, decode, encode
 MAX_MESSAGE_BYTES = 4 << 20
 MAX_GREETING_BYTES = 64 << 10
 MAX_DESCRIPTORS = 8
-SEND_TIMEOUT_S = 10.0
+MAX_BACKLOG = 1024
+"""Messages. A peer that follows the protocol leaves only a few unread."""
+SEND_TIMEOUT_S = 10
+READ_BYTES = 16 << 10
+"""Rows that are read along with their message must be copied again, so it is small."""
+MAX_PARTS = os.sysconf("SC_IOV_MAX")
 
 _LENGTH = struct.Struct("<I")
 M = TypeVar("M", bound=Message)
+
+
+def _no_rows(message: Message) -> list[memoryview]:
+    return []
+
+
+def _after(parts: list[memoryview], count: int) -> list[memoryview]:
+    """What is left of `parts` without their first `count` bytes."""
+    for at, part in enumerate(parts):
+        if count < len(part):
+            return [part[count:], *parts[at + 1 :]]
+        count -= len(part)
+    return []
 
 
 class Channel:
@@ -30,57 +54,109 @@ class Channel:
         self.socket = sock
         self.limit = MAX_GREETING_BYTES
         """The longest message accepted. The handshake raises it once the peer is known."""
+        self.room_for: Callable[[Message], list[memoryview]] = _no_rows
+        """Checks a message, and gives the bytes that the rows after it fill."""
         self._buffer = bytearray()
+        self._arriving: Message | None = None
+        self._room: list[memoryview] = []
         self._descriptors: list[int] = []
-        self._sending = threading.Lock()
+        self._sending = threading.Condition(threading.Lock())
+        self._backlog: deque[list[memoryview]] = deque()
         self._poller = select.poll()
         self._poller.register(sock, select.POLLIN)
-        sock.settimeout(SEND_TIMEOUT_S)
+        # With a timeout of Python's, even a send that must not wait would. This one bounds connect.
+        sock.settimeout(None)
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("2l", SEND_TIMEOUT_S, 0))
         if sock.family != socket.AF_UNIX:
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
-    def send(self, message: Message, descriptors: Sequence[int] = ()) -> None:
+    def send(
+        self, message: Message, descriptors: Sequence[int] = (), rows: Sequence[memoryview] = ()
+    ) -> None:
+        """Never waits for the peer. What the socket cannot take now, a thread sends later."""
         body = encode(message)
-        frame = _LENGTH.pack(len(body)) + body
+        parts = [memoryview(_LENGTH.pack(len(body)) + body), *rows]
+        rights = []
+        if descriptors:
+            rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", descriptors))]
         with self._sending:
-            sent = socket.send_fds(self.socket, [frame], descriptors) if descriptors else 0
-            if sent < len(frame):
-                self.socket.sendall(frame[sent:])
+            if not self._backlog:
+                with contextlib.suppress(BlockingIOError):
+                    sent = self.socket.sendmsg(parts[:MAX_PARTS], rights, socket.MSG_DONTWAIT)
+                    parts, rights = _after(parts, sent), []
+                if not parts:
+                    return
+            if rights or len(self._backlog) >= MAX_BACKLOG:
+                raise ConnectionError("the peer does not read what it is sent")
+            if not self._backlog:
+                threading.Thread(target=self._send_backlog, name="afd-send", daemon=True).start()
+            self._backlog.append(parts)
+
+    def _send_backlog(self) -> None:
+        """It ends with the connection, which the side that waits for a heartbeat gives up."""
+        with self._sending:
+            parts = self._backlog[0]
+        while True:
+            try:
+                parts = _after(parts, self.socket.sendmsg(parts[:MAX_PARTS]))
+            except BlockingIOError:
+                continue
+            except OSError:
+                self.shutdown()
+                parts = []
+            if not parts:
+                with self._sending:
+                    self._backlog.popleft()
+                    if not self._backlog:
+                        self._sending.notify_all()
+                        return
+                    parts = self._backlog[0]
+
+    def flush(self) -> None:
+        """Wait, within a bound, until the socket has taken all that was sent."""
+        with self._sending:
+            self._sending.wait_for(lambda: not self._backlog, SEND_TIMEOUT_S)
 
     def receive(self, timeout: float) -> Message | None:
-        """The next message, or None if no whole one arrives within `timeout` seconds."""
+        """The next message, or None unless it and its rows arrive within `timeout` seconds."""
         deadline = time.monotonic() + timeout
         while (message := self._buffered()) is None:
             if not self._poller.poll(max(deadline - time.monotonic(), 0) * 1000):
                 return None
-            data, descriptors, _, _ = socket.recv_fds(
-                self.socket, 1 << 16, MAX_DESCRIPTORS, socket.MSG_CMSG_CLOEXEC
-            )
-            self._descriptors += descriptors
-            if len(self._descriptors) > MAX_DESCRIPTORS:
-                raise ProtocolError(f"more than {MAX_DESCRIPTORS} file descriptors")
-            if not data:
+            if not self._read():
                 raise ConnectionResetError("the peer closed the connection")
-            self._buffer += data
         if isinstance(message, Refusal):
             raise Refused(message.reason)
         return message
 
-    def expect(self, kind: type[M], timeout: float) -> M:
-        message = self.receive(timeout)
-        if message is None:
-            raise TimeoutError(f"no answer within {timeout:g} s")
-        if not isinstance(message, kind):
-            raise ProtocolError(f"expected {kind.__name__}, got {type(message).__name__}")
-        return message
-
-    def descriptors(self, count: int) -> list[int]:
-        """Those that came with the last message. They stay open until the channel closes."""
-        if len(self._descriptors) < count:
-            raise ProtocolError(f"expected {count} file descriptors, got {len(self._descriptors)}")
-        return self._descriptors[-count:]
+    def _read(self) -> int:
+        if self._room:
+            count = self.socket.recvmsg_into(self._room[:MAX_PARTS])[0]
+            self._room = _after(self._room, count)
+            return count
+        data, descriptors, _, _ = socket.recv_fds(
+            self.socket, READ_BYTES, MAX_DESCRIPTORS, socket.MSG_CMSG_CLOEXEC
+        )
+        self._descriptors += descriptors
+        if len(self._descriptors) > MAX_DESCRIPTORS:
+            raise ProtocolError(f"more than {MAX_DESCRIPTORS} file descriptors")
+        self._buffer += data
+        return len(data)
 
     def _buffered(self) -> Message | None:
+        if self._arriving is None and (message := self._decoded()) is not None:
+            self._arriving, self._room = message, self.room_for(message)
+            while self._room and self._buffer:
+                count = min(len(self._room[0]), len(self._buffer))
+                self._room[0][:count] = self._buffer[:count]
+                del self._buffer[:count]
+                self._room = _after(self._room, count)
+        if self._room:
+            return None
+        message, self._arriving = self._arriving, None
+        return message
+
+    def _decoded(self) -> Message | None:
         if len(self._buffer) < _LENGTH.size:
             return None
         (length,) = _LENGTH.unpack_from(self._buffer)
@@ -93,12 +169,38 @@ class Channel:
         del self._buffer[:end]
         return decode(body)
 
+    def expect(self, kind: type[M], timeout: float) -> M:
+        message = self.receive(timeout)
+        if message is None:
+            raise TimeoutError(f"no answer within {timeout:g} s")
+        if not isinstance(message, kind):
+            raise ProtocolError(f"expected {kind.__name__}, got {type(message).__name__}")
+        return message
+
+    def descriptors(self, count: int) -> list[int]:
+        """Those that came with the last message. They stay open until `close_descriptors`."""
+        if len(self._descriptors) < count:
+            raise ProtocolError(
+                f"expected {count} file descriptors, got {len(self._descriptors)}. The receiver "
+                "may be at its limit, which `ulimit -n` raises"
+            )
+        return self._descriptors[-count:]
+
+    def close_descriptors(self) -> None:
+        while self._descriptors:
+            os.close(self._descriptors.pop())
+
     def shutdown(self) -> None:
         """End the connection, waking the thread that receives."""
         with contextlib.suppress(OSError):
             self.socket.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
-        self.socket.close()
-        while self._descriptors:
-            os.close(self._descriptors.pop())
+        """What is still in the backlog is lost."""
+        with self._sending:
+            if self._backlog:
+                self.shutdown()
+                self._sending.wait_for(lambda: not self._backlog)
+            self.socket.close()
+        self.room_for, self._room = _no_rows, []
+        self.close_descriptors()

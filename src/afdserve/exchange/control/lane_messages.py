@@ -36,7 +36,11 @@ class AttachLocal(Attach):
 class AttachNetwork(Attach, omit_defaults=True):
     transport = "network"
     fp8: bool = False
-    """Whether rows travel as fp8.py packs them. Attached must repeat it."""
+    """Whether rows travel as fp8.py packs them."""
+    rdma: bool = False
+    """Whether the sender has RDMA. If the FFN rank has too, NIXL carries the rows."""
+    nixl: bool = False
+    """Whether NIXL must carry them in any case."""
 
 
 class AttachCollective(Attach):
@@ -50,10 +54,10 @@ class Attached(Message, omit_defaults=True):
 
     backend: Name
     agent: bytes = b""
-    """`network`: NIXL metadata, then each lane's remote (hidden, answer) address and device."""
+    """With NIXL: its metadata, then each lane's remote (hidden, answer) address and device."""
     buffers: list[tuple[int, int]] = msgspec.field(default_factory=list)
     device_index: int | None = None
-    fp8: bool = False
+    rdma: bool = False
     store_port: int = 0
     """`collective`: where the pair meets."""
 
@@ -71,12 +75,30 @@ class Full(Message):
     passing: bool
 
 
+class Echo(Message):
+    """`local`, before an Attach, with the descriptor of GPU memory that starts with a nonce.
+
+    A kernel of the FFN rank stores the nonce, XOR `mask`, in that memory's word for `slot`.
+    """
+
+    slot: Shard
+    size: Index
+    mask: Index
+
+
+class Echoed(Message):
+    pass
+
+
 class Join(Message):
     """`collective`: the attention rank is now waiting for this FFN rank, and no other, to meet."""
 
 
 class Dispatch(Message):
-    """With no tokens it says that the lane skips this shard, and gets no Answered."""
+    """With no tokens it says that the lane skips this shard, and gets no Answered.
+
+    On `network` without NIXL its rows follow it, and the answer follows the Answered.
+    """
 
     lane: LaneIndex
     layer: Index
@@ -96,6 +118,8 @@ LaneMessage = (
     | Attached
     | Declined
     | Full
+    | Echo
+    | Echoed
     | Join
     | Dispatch
     | Answered

@@ -2,15 +2,16 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
+import numpy as np
 import torch
 
 from afdserve.backends.base import Backend
 from afdserve.exchange.control.messages import Identity
 from afdserve.exchange.lane.doorbell import Doorbell
 from afdserve.exchange.lane.layout import LaneMemory
-from afdserve.placement import NOBODY, RESIDENT, owner_of
+from afdserve.placement import NOBODY, owner_of
 
 CHECK_INTERVAL_S = 0.1
 
@@ -52,11 +53,10 @@ def look_up(owners: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
     return owners[inside].masked_fill_(inside != ids, NOBODY)
 
 
-def shards_among(picks: torch.Tensor) -> tuple[set[int], int]:
-    """The shards that own any of `picks`, and how many they own. It waits for the device."""
-    owners = owner_of(picks.numpy(force=True))
-    sent = owners[(owners != NOBODY) & (owners != RESIDENT)]
-    return set(sent.tolist()), len(sent)
+def picks_by_shard(picks: np.ndarray, shards: int) -> list[int]:
+    """How many of `picks` each shard owns."""
+    counts = np.bincount(owner_of(picks.ravel()) - NOBODY, minlength=1 + shards)
+    return cast(list[int], counts[1 : 1 + shards].tolist())
 
 
 class Lane(ABC):

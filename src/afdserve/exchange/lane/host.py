@@ -1,5 +1,6 @@
 """A shared lane driven by the CPU. It is the reference for `stream.py`."""
 
+import numpy as np
 import torch
 
 from afdserve.exchange.lane.base import (
@@ -7,10 +8,10 @@ from afdserve.exchange.lane.base import (
     LaneContext,
     Routed,
     SharedLane,
-    look_up,
-    shards_among,
+    picks_by_shard,
 )
 from afdserve.exchange.lane.layout import NO_SLOT, LaneMemory, next_request, rows_needing, tokens_of
+from afdserve.placement import NOBODY
 
 
 class HostLane(SharedLane):
@@ -19,6 +20,9 @@ class HostLane(SharedLane):
         self._picks, self._weights = memory.routing(context.backend)
         self._hidden, *self._answers = memory.matrices(context.backend)
         self._requests = [0] * context.shards
+        # Decoding calls this lane for every layer with cold caches, where numpy costs far less.
+        self._owners = context.owners.numpy()
+        self._routing = self._picks.numpy(), self._weights.numpy()
 
     def real_rows(self, batch: Routed, rows: range) -> torch.Tensor:
         return torch.tensor([len(rows)], dtype=torch.int32)
@@ -28,22 +32,23 @@ class HostLane(SharedLane):
 
     def dispatch(self, layer: int, batch: Routed, rows: range) -> None:
         memory, count, part = self.memory, len(rows), slice(rows.start, rows.stop)
-        picks = look_up(self.context.owners[layer], batch.ids[part])
+        owners, ids = self._owners[layer], batch.ids.numpy()[part]
+        picks = owners.take(ids, mode="clip", out=self._routing[0][:count])
+        picks[ids.view(np.uint32) >= len(owners)] = NOBODY
+        self._routing[1][:count] = batch.weights.numpy()[part]
         self._hidden[:count] = batch.hidden[part]
-        self._picks[:count] = picks
-        self._weights[:count] = batch.weights[part]
-        asked, sent = shards_among(picks)
-        memory.sent[0] += sent
+        owned = picks_by_shard(picks, len(self._requests))
+        memory.sent[0] += sum(owned)
         skip = next_request(self._requests[0], layer, 0, split=batch.split)
-        self._requests = [skip | count * (shard in asked) for shard in range(len(self._requests))]
+        self._requests = [skip | count if any_picks else skip for any_picks in owned]
         for shard, request in enumerate(self._requests):
             memory.request[shard] = request
             slot = memory.asked_slot(shard, request)
-            if slot != NO_SLOT and (shard in asked or memory.follows[slot]):
+            if slot != NO_SLOT and (owned[shard] or memory.follows[slot]):
                 self.context.ring(slot)
 
     def combine(self, out: torch.Tensor) -> None:
-        picks = self._picks.numpy()[: len(out)]
+        picks = self._routing[0][: len(out)]
         total: torch.Tensor | None = None
         for shard, request in enumerate(self._requests):
             if not tokens_of(request):

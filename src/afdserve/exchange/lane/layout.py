@@ -106,6 +106,7 @@ class LaneMemory:
             raise ProtocolError("the lane's payload is smaller than its layout")
         self.identity, self.tokens, self.slots = identity, tokens, slots
         self.control, self.payload = control, payload
+        self.on_device = not isinstance(payload, HostRegion)
         view = control.view
         self.fault = view[FAULT_AT : FAULT_AT + 4].cast("i")
         self.sent = view[SENT_AT : SENT_AT + 8].cast("q")

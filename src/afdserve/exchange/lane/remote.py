@@ -53,8 +53,7 @@ class Request:
 
 
 class RemoteLane(ABC):
-    """Only the FFN rank's loop calls `take` and `answered`, in turn. They wait for no peer, except
-    that a collective lane lets its last answer leave before it receives again."""
+    """Only the FFN rank's loop calls `take` and `answered`, in turn. They wait for no peer."""
 
     polled = False
     """Whether a request can arrive without the doorbell ringing."""
@@ -75,7 +74,10 @@ class RemoteLane(ABC):
         """Whether other lanes may be held for this one, so that its skips should wake the loop."""
 
     def announce(self, header: Dispatch) -> None:
-        """Called on the connection's thread with a header that came over the socket."""
+        """Called on the connection's thread with a header that came over the socket.
+
+        It may wait for the peer, within a bound.
+        """
         raise ProtocolError("this transport takes no Dispatch")
 
     def check(self, layer: int, tokens: int) -> None:

@@ -4,6 +4,7 @@ Other code asks a transport what it can do, never what it is called. Importing t
 """
 
 import importlib
+import platform
 from typing import TYPE_CHECKING, NamedTuple
 
 from afdserve.config import AfdConfig
@@ -40,11 +41,19 @@ COLLECTIVE = Transport("collective", shares_lanes=False)
 ALL = (LOCAL, NETWORK, COLLECTIVE)
 
 
+def keeps_store_order() -> bool:
+    """Shared lanes have no fences. Only x86-64 then shows no stamp before the rows it announces."""
+    return platform.machine() == "x86_64"
+
+
 def transports_of(config: AfdConfig) -> tuple[Transport, ...]:
     """Those that a link tries, in order. They agree on `shares_lanes`."""
-    if config.connector == "auto":
+    connector = config.connector
+    if not keeps_store_order():
+        connector = without_shared_lanes(config, f"A host with {platform.machine()} processors")
+    if connector == "auto":
         return LOCAL, NETWORK
-    return tuple(transport for transport in ALL if transport.name == config.connector)
+    return tuple(transport for transport in ALL if transport.name == connector)
 
 
 def shares_lanes(config: AfdConfig) -> bool:
@@ -52,7 +61,7 @@ def shares_lanes(config: AfdConfig) -> bool:
 
 
 def without_shared_lanes(config: AfdConfig, devices: str) -> str:
-    """The connector for `devices`, whose memory no other process can map."""
+    """The connector for `devices`, that cannot share lanes between processes."""
     if config.connector not in ("auto", COLLECTIVE.name):
         raise ConfigError(f"{devices} has no {config.connector} connector. Use {COLLECTIVE.name}.")
     return COLLECTIVE.name

@@ -53,7 +53,9 @@ class Attachment:
     close: Callable[[], None]
     descriptors: list[int] = field(default_factory=list)
     join: Callable[[], None] = lambda: None
-    """Runs on the loop when the peer sends Join, and may wait a bounded time for it."""
+    """Runs on a thread of its own when the peer sends Join, and waits a bounded time for it."""
+    rest_s: float = 0.0
+    """How long `close` is put off, because a departed peer could still write to the lanes."""
 
 
 class FfnEnd(ABC):
@@ -65,7 +67,3 @@ class FfnEnd(ABC):
     @abstractmethod
     def accept(self, message: Attach, channel: Channel) -> Attachment:
         """`message` names this transport. `Refused` ends the peer; any other error declines it."""
-
-    def idle_bytes(self, message: Attach) -> int:
-        """Lane memory that it holds for no peer, and could not use for `message`."""
-        return 0

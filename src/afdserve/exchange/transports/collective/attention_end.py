@@ -1,13 +1,13 @@
 """The attention rank's end of `collective`: its forward pass sends and receives."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 import torch.distributed as dist
 
 from afdserve.backends.base import Backend
-from afdserve.errors import ExchangeError, Refused
+from afdserve.errors import AfdError, ExchangeError, Refused
 from afdserve.exchange.control.channel import Channel
 from afdserve.exchange.control.lane_messages import AttachCollective, Attached, Dispatch, Join
 from afdserve.exchange.control.messages import Welcome
@@ -17,7 +17,7 @@ from afdserve.exchange.lane.base import (
     LaneContext,
     Routed,
     look_up,
-    shards_among,
+    picks_by_shard,
 )
 from afdserve.exchange.transports.base import AttentionEnd
 from afdserve.exchange.transports.collective import groups
@@ -53,12 +53,12 @@ class CollectiveLane(Lane):
         self.context.check()
         count, part = len(rows), slice(rows.start, rows.stop)
         picks = look_up(self.context.owners[layer], batch.ids[part])
-        owners, count_sent = shards_among(picks)
-        self._sent_picks += count_sent
+        owned = picks_by_shard(picks.numpy(force=True), self.context.shards)
+        self._sent_picks += sum(owned)
         self._asked = []
         packets: dict[Backend, Packet] = {}
         for peer in self.peers:
-            asked, wire = peer.welcome.shard in owners, peer.pair.backend
+            asked, wire = owned[peer.welcome.shard] > 0, peer.pair.backend
             if asked and wire not in packets:
                 packet = packets[wire] = peer.buffers.packet(count)
                 packet.hidden.copy_(batch.hidden[part])
@@ -105,19 +105,30 @@ class End(AttentionEnd):
 
     def join(self, connections: Sequence[Connection], lanes: Sequence[Lane]) -> None:
         """One peer at a time, which is the other half of `Attachment.join`."""
-        timeout_s = self.config.recovery_timeout_s
         for connection in connections:
-            channel, welcome, attached = connection.channel, connection.welcome, connection.attached
-            if channel is None or welcome is None or attached is None:
-                raise ExchangeError(connection.lost_for_good("it left during start-up"))
-            channel.send(Join())
-            store = groups.join_store(channel.socket.getpeername()[0], attached.store_port)
-            wire, own_host = (
-                groups.wire(self.backend, welcome.backend),
-                channel.socket.getsockname(),
+            try:
+                self._meet(connection, cast(Sequence[CollectiveLane], lanes))
+            except AfdError:
+                raise
+            except (RuntimeError, OSError) as error:
+                cause = str(error).partition("\n")[0]
+                raise ExchangeError(
+                    f"Could not meet {connection} ({cause}). {groups.ADVICE}."
+                ) from None
+
+    def _meet(self, connection: Connection, lanes: Sequence[CollectiveLane]) -> None:
+        channel, welcome, attached = connection.channel, connection.welcome, connection.attached
+        if channel is None or welcome is None or attached is None:
+            raise ExchangeError(connection.lost_for_good("it left during start-up"))
+        own_host, its_host = channel.socket.getsockname()[0], channel.socket.getpeername()[0]
+        channel.send(Join())
+        store = groups.join_store(its_host, attached.store_port, groups.MEET_TIMEOUT)
+        wire = groups.wire(self.backend, welcome.backend)
+        timeout = groups.group_timeout(self.config.recovery_timeout_s)
+        for lane in lanes:
+            context = lane.context
+            pair = Pair(
+                store, lane.number, groups.ATTENTION, wire, own_host, timeout, context.check
             )
-            for lane in lanes:
-                assert isinstance(lane, CollectiveLane)
-                pair = Pair(store, lane.number, groups.ATTENTION, wire, own_host[0], timeout_s)
-                buffers = Buffers(self.identity, lane.context.capacity, wire.device)
-                lane.peers.append(_Peer(connection, channel, welcome, pair, buffers))
+            buffers = Buffers(self.identity, context.capacity, wire.device)
+            lane.peers.append(_Peer(connection, channel, welcome, pair, buffers))

@@ -1,11 +1,17 @@
-"""The FFN rank's end of `collective`: it receives a packet for each header, and answers."""
+"""The FFN rank's end of `collective`: it receives a packet for each header, and answers.
+
+Whatever waits for the peer runs off the loop: meeting it, receiving over Gloo, and parting.
+"""
 
 import datetime
+import threading
+import time
 
 import torch
 import torch.distributed as dist
 
 from afdserve.backends.base import Backend
+from afdserve.errors import Refused
 from afdserve.exchange.control.channel import Channel
 from afdserve.exchange.control.lane_messages import (
     Answered,
@@ -21,6 +27,9 @@ from afdserve.exchange.transports.collective import groups
 from afdserve.exchange.transports.collective.groups import Pair
 from afdserve.exchange.transports.collective.packet import Buffers
 
+PATIENCE = datetime.timedelta(seconds=30)
+"""For a peer that has said it is meeting, or sending."""
+
 
 class ReceivedLane(AnnouncedLane):
     def __init__(
@@ -28,63 +37,131 @@ class ReceivedLane(AnnouncedLane):
     ) -> None:
         super().__init__(context, number, capacity)
         self.pair: Pair | None = None
+        self.met = threading.Event()
         self.polled = wire.polls_transfers
         self._wire, self._channel = wire, channel
         self._buffers = Buffers(context.identity, capacity, wire.device)
-        self._arriving: tuple[Dispatch, dist.Work] | None = None
+        self._arriving: tuple[Dispatch, dist.Work, float] | None = None
         self._sent: dist.Work | None = None
-
-    def _finish(self, work: dist.Work) -> None:
-        if self.polled:
-            work.wait()
-        else:
-            work.wait(datetime.timedelta(seconds=self.context.settings.peer_timeout_s))
 
     def _rows(self, tokens: int) -> Rows:
         return Rows(*self._buffers.packet(tokens)[1:], self._buffers.answer[:tokens])
 
+    def announce(self, header: Dispatch) -> None:
+        """A transfer that cannot be polled is waited for here."""
+        self.check(header.layer, header.tokens)
+        if header.tokens and not self.polled:
+            self.met.wait(PATIENCE.total_seconds())
+            if (pair := self.pair) is None:
+                raise ConnectionError("the peer sent rows without having met")
+            try:
+                if (sent := self._sent) is not None:
+                    sent.wait(PATIENCE)
+                pair.receive(self._buffers.packet(header.tokens).data).wait(PATIENCE)
+            except RuntimeError as error:
+                raise ConnectionError(error) from None
+        super().announce(header)
+
     def take(self) -> Request | None:
-        if self.pair is None:
+        header = self._take_arrived() if self.polled else self._take_header()
+        if header is None:
             return None
-        if self._arriving is None and (header := self._take_header()) is not None:
-            if not header.tokens:
-                return Request(self, header.layer, 0, self._rows(0))
-            if self._sent is not None:
-                self._finish(self._sent)
-            self._arriving = header, self.pair.receive(self._buffers.packet(header.tokens).data)
-        if self._arriving is None or self.pair.under_way(self._arriving[1]):
-            return None
-        (header, work), self._arriving = self._arriving, None
-        self._finish(work)
         rows = Rows(*(part.to(self.context.backend.device) for part in self._rows(header.tokens)))
         return Request(self, header.layer, header.tokens, rows)
 
+    def _take_arrived(self) -> Dispatch | None:
+        if self.pair is None:
+            return None
+        if self._arriving is None:
+            if (header := self._take_header()) is None or not header.tokens:
+                return header
+            if self._sent is not None:
+                self._sent.wait()
+            work = self.pair.receive(self._buffers.packet(header.tokens).data)
+            self._arriving = header, work, time.monotonic() + PATIENCE.total_seconds()
+        header, work, deadline = self._arriving
+        if self.pair.under_way(work):
+            # Or the group's own watchdog would end this process.
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"its rows did not arrive in {PATIENCE.total_seconds():g} s")
+            return None
+        self._arriving = None
+        work.wait()
+        return header
+
     def answered(self, request: Request) -> None:
-        assert self.pair is not None
         if request.tokens:
+            assert self.pair is not None
             self._sent = self.pair.send(request.rows.answer.to(self._wire.device).view(torch.uint8))
             self._channel.send(Answered(self.number))
+
+    def part(self) -> None:
+        pair, self.pair = self.pair, None
+        if pair is not None:
+            pair.abort()
+        self._arriving = self._sent = None
+
+
+class Meeting:
+    """Makes the lanes' groups, at a store of its own. Closing that store ends any wait on it."""
+
+    def __init__(self, own_host: str, lanes: list[ReceivedLane], wire: Backend, timeout_s: float):
+        self._own_host, self._lanes, self._wire = own_host, lanes, wire
+        # A polled group's timeout is its watchdog's, which must never be the first to notice.
+        self._timeout = groups.group_timeout(timeout_s) if wire.polls_transfers else PATIENCE
+        self._listener = groups.listen_for_store(own_host)
+        self.port: int = self._listener.getsockname()[1]
+        self._server: dist.Store | None = None
+        self._bind_thread = wire.stream_binder()
+        self._lock = threading.Lock()
+        self._closed = False
+
+    def join(self) -> None:
+        deadline = time.monotonic() + PATIENCE.total_seconds()
+
+        def check() -> None:
+            if self._closed or time.monotonic() > deadline:
+                raise TimeoutError("the peer did not take part")
+
+        try:
+            self._bind_thread()
+            with self._lock:
+                check()
+                self._server = groups.host_store(self._listener)
+                store = groups.join_store(self._own_host, self.port, PATIENCE)
+            for lane in self._lanes:
+                arguments = self._wire, self._own_host, self._timeout, check
+                lane.pair = Pair(store, lane.number, groups.FFN, *arguments)
+                lane.met.set()
+                lane.context.doorbell.ring()
+            if self._closed:
+                self._part()
+        except (RuntimeError, OSError) as error:
+            if not self._closed:
+                cause = str(error).partition("\n")[0]
+                raise Refused(f"the ranks did not meet ({cause}). {groups.ADVICE}") from None
+
+    def close(self) -> None:
+        self._closed = True
+        threading.Thread(target=self._part, name="afd-part", daemon=True).start()
+
+    def _part(self) -> None:
+        self._bind_thread()
+        with self._lock:
+            for lane in self._lanes:
+                lane.part()
+            self._listener.close()
+            self._server = None
 
 
 class End(FfnEnd):
     def accept(self, message: Attach, channel: Channel) -> Attachment:
         assert isinstance(message, AttachCollective)
         wire = groups.wire(self.context.backend, message.backend)
-        own_host = channel.socket.getsockname()[0]
-        store = groups.host_store(own_host)
         lanes = [
             ReceivedLane(self.context, number, message.tokens, wire, channel)
             for number in range(message.lanes)
         ]
-
-        def join() -> None:
-            for lane in lanes:
-                lane.pair = Pair(store, lane.number, groups.FFN, wire, own_host, message.timeout_s)
-
-        def close() -> None:
-            for lane in lanes:
-                if lane.pair is not None:
-                    lane.pair.abort()
-                    lane.pair = None
-
-        return Attachment(Attached(wire.group_name, store_port=store.port), lanes, close, join=join)
+        meeting = Meeting(channel.socket.getsockname()[0], lanes, wire, message.timeout_s)
+        reply = Attached(wire.group_name, store_port=meeting.port)
+        return Attachment(reply, lanes, meeting.close, join=meeting.join)

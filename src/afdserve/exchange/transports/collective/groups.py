@@ -2,6 +2,8 @@
 
 import datetime
 import socket
+import time
+from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
@@ -11,6 +13,10 @@ from afdserve.backends.cpu import host
 
 ATTENTION, FFN = 0, 1
 MEET_TIMEOUT = datetime.timedelta(seconds=120)
+ADVICE = (
+    "The collective connector needs direct routes, both ways, to ports that the system picks. "
+    "Open them, or use the network connector"
+)
 
 
 def wire(own: Backend, peer: str) -> Backend:
@@ -18,23 +24,30 @@ def wire(own: Backend, peer: str) -> Backend:
     return own if own.name == peer else host()
 
 
-def host_store(address: str) -> dist.TCPStore:
-    """A store that listens on `address` alone, at a port of the system's choice."""
+def group_timeout(seconds: float) -> datetime.timedelta:
+    return max(datetime.timedelta(seconds=seconds), MEET_TIMEOUT)
+
+
+def listen_for_store(address: str) -> socket.socket:
+    """On `address` alone, at a port of the system's choice."""
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
-    listener = socket.create_server((address, 0), family=family)
-    port = listener.getsockname()[1]
+    return socket.create_server((address, 0), family=family)
+
+
+def host_store(listener: socket.socket) -> dist.TCPStore:
+    address, port, *_ = listener.getsockname()
     return dist.TCPStore(
         address, port, 2, True, MEET_TIMEOUT, wait_for_workers=False,
         master_listen_fd=listener.detach(), use_libuv=False,
     )  # fmt: skip
 
 
-def join_store(address: str, port: int) -> dist.TCPStore:
-    return dist.TCPStore(address, port, 2, False, MEET_TIMEOUT, use_libuv=False)
+def join_store(address: str, port: int, timeout: datetime.timedelta) -> dist.TCPStore:
+    return dist.TCPStore(address, port, 2, False, timeout, use_libuv=False)
 
 
 class Pair:
-    """Both ranks construct it at the same time, each on the thread that will use it."""
+    """Both ranks construct it at the same time. `check` raises to give up."""
 
     def __init__(
         self,
@@ -43,16 +56,24 @@ class Pair:
         rank: int,
         backend: Backend,
         own_host: str,
-        timeout_s: float,
+        timeout: datetime.timedelta,
+        check: Callable[[], None],
     ) -> None:
         self._other, self.backend = 1 - rank, backend
-        timeout = max(datetime.timedelta(seconds=timeout_s), MEET_TIMEOUT)
         own_store = dist.PrefixStore(f"lane{lane}", store)
         self._group = backend.process_group(own_store, rank, own_host, timeout)
         # Device back ends connect on first use, for each direction, and block while they do.
         probe = torch.zeros(16, dtype=torch.uint8, device=backend.device)
-        for sender in (ATTENTION, FFN):
-            (self.send if rank == sender else self.receive)(probe).wait()
+        try:
+            for sender in (ATTENTION, FFN):
+                work = (self.send if rank == sender else self.receive)(probe)
+                while self.under_way(work):
+                    check()
+                    time.sleep(1e-3)
+                work.wait()
+        except (RuntimeError, OSError):
+            self.abort()
+            raise
         probe.cpu()
 
     def send(self, data: torch.Tensor) -> dist.Work:

@@ -24,7 +24,7 @@ def describe(lanes: Sequence[SharedLane], slot: int) -> tuple[AttachLocal, list[
         tokens=memory.tokens,
         slot=slot,
         slots=memory.slots,
-        payload_on_device=not isinstance(memory.payload, HostRegion),
+        payload_on_device=memory.on_device,
         payload_bytes=memory.payload.size,
         rings=not lanes[0].context.backend.graphs,
     )
@@ -39,7 +39,7 @@ def open_lanes(
     backend: Backend,
     cleanup: contextlib.ExitStack,
 ) -> list[tuple[LaneMemory, Doorbell]]:
-    """Map what came with `message`. `cleanup` unmaps it."""
+    """Map what came with `message`. `cleanup` unmaps it. It keeps only the doorbells open."""
     descriptors = channel.descriptors(DESCRIPTORS_PER_LANE * message.lanes)
     if message.slot >= message.slots:
         raise AfdError(f"slot {message.slot} is beyond the lane's {message.slots}")
@@ -55,6 +55,8 @@ def open_lanes(
             size = LaneMemory.payload_bytes(identity, message.tokens, message.slots)
             payload = HostRegion(size, payload_fd)
         cleanup.callback(payload.close)
+        for region in (control, payload):
+            region.close_descriptor()
         memory = LaneMemory(identity, message.tokens, message.slots, control, payload)
         lanes.append((memory, Doorbell(doorbell_fd)))
     return lanes

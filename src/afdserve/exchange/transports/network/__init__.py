@@ -1,1 +1,1 @@
-"""A relay process carries rows to a copy of the lane on the FFN rank."""
+"""Rows are carried to a copy of the lane on the FFN rank: on the link's own socket, or by NIXL."""

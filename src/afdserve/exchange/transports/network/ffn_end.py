@@ -1,17 +1,20 @@
-"""The FFN rank's end of `network`.
+"""The FFN rank's end of `network`. It keeps a copy of each lane, of the rows that it needs.
 
-The FFN rank keeps a copy of each lane and is passive in NIXL: the relay writes the needed rows
-into the copy, sends Dispatch, and reads the answer back after Answered. So a remote FFN rank
-never touches an attention rank's memory, however late it is.
+Over TCP the connection's thread reads them into the copy, and the answer follows its Answered.
+With NIXL the FFN rank is passive: the relay writes the rows, sends Dispatch, and reads the answer
+after Answered. Either way it never touches an attention rank's memory, however late it is.
 """
 
-import time
+import contextlib
+from collections import deque
 
 import numpy as np
 
 from afdserve.backends.cpu import host
-from afdserve.errors import ProtocolError
+from afdserve.backends.memory import HostRegion, Region
+from afdserve.errors import ProtocolError, Refused
 from afdserve.exchange.control.channel import Channel
+from afdserve.exchange.control.fields import Message
 from afdserve.exchange.control.lane_messages import (
     Answered,
     Attach,
@@ -19,42 +22,70 @@ from afdserve.exchange.control.lane_messages import (
     AttachNetwork,
     Dispatch,
 )
-from afdserve.exchange.lane.layout import LaneMemory, routing_bytes
+from afdserve.exchange.lane.layout import LaneMemory, routing_bytes, row_bytes
 from afdserve.exchange.lane.remote import AnnouncedLane, RankContext, Request
 from afdserve.exchange.transports.base import Attachment, FfnEnd
+from afdserve.exchange.transports.network import rdma
 from afdserve.exchange.transports.network.fp8 import PackedRows
-from afdserve.exchange.transports.network.nixl_agent import Agent, memory_for
+from afdserve.exchange.transports.network.nixl_agent import Agent
+from afdserve.exchange.transports.network.payload import bytes_of
 
 QUARANTINE_S = 60.0
+"""How long a copy that NIXL could write outlives its link: a lost peer's write may still arrive."""
+MAX_HOLLOW_COPIES = 1024
 
 
 class CopiedLane(AnnouncedLane):
     def __init__(self, context: RankContext, number: int, copy: LaneMemory, channel: Channel):
         super().__init__(context, number, copy.tokens)
         self.rows = copy.rows(0, context.backend)
-        hidden, answer = copy.matrices(host())
-        self.buffers = (hidden.data_ptr(), answer.data_ptr())
-        """Where the relay writes the rows, and where it reads the answer."""
+        self.incoming, self.outgoing = copy.matrices(host())
+        """Where the rows arrive, and where the answer leaves from."""
+        self._row_bytes = row_bytes(context.identity)
         self._picks, self._weights = (part.numpy() for part in copy.routing(host()))
         self._channel = channel
+        self._on_socket: tuple[memoryview, memoryview] | None = None
+        self._request = Request(self, 0, 0, self.rows)
+        self._busy = False
+
+    def use_socket(self) -> None:
+        self._on_socket = bytes_of(self.incoming), bytes_of(self.outgoing)
+
+    def room(self, header: Dispatch) -> list[memoryview]:
+        """Check a header before anything that follows it is read."""
+        tokens = header.tokens
+        self.check(header.layer, tokens)
+        if len(header.routing) != tokens * routing_bytes(self.context.identity):
+            raise ProtocolError(f"{len(header.routing)} bytes of routing for {tokens} tokens")
+        if self._busy:
+            raise ProtocolError("a request came before the last one's answer")
+        if not (tokens and self._on_socket):
+            return []
+        return [self._on_socket[0][: tokens * self._row_bytes]]
 
     def announce(self, header: Dispatch) -> None:
-        self.check(header.layer, header.tokens)
-        identity, tokens = self.context.identity, header.tokens
-        if len(header.routing) != tokens * routing_bytes(identity):
-            raise ProtocolError(f"{len(header.routing)} bytes of routing for {tokens} tokens")
-        picks, weights = np.frombuffer(header.routing, np.int32).reshape(2, tokens, identity.top_k)
+        tokens, top_k = header.tokens, self.context.identity.top_k
+        picks, weights = np.frombuffer(header.routing, np.int32).reshape(2, tokens, top_k)
         self._picks[:tokens] = picks
         self._weights[:tokens] = weights.view(np.float32)
+        self._busy = tokens > 0
         super().announce(header)
 
     def take(self) -> Request | None:
-        header = self._take_header()
-        return None if header is None else Request(self, header.layer, header.tokens, self.rows)
+        if (header := self._take_header()) is None:
+            return None
+        self._request.layer, self._request.tokens = header.layer, header.tokens
+        return self._request
 
     def answered(self, request: Request) -> None:
         if request.tokens:
-            self._channel.send(Answered(self.number))
+            self._busy, size = False, request.tokens * self._row_bytes
+            rows = [self._on_socket[1][:size]] if self._on_socket else []
+            self._channel.send(Answered(self.number), rows=rows)
+
+    def close(self) -> None:
+        """The request refers back to this lane, which would keep its memory mapped."""
+        del self._request
 
 
 class Fp8Lane(CopiedLane):
@@ -62,63 +93,78 @@ class Fp8Lane(CopiedLane):
 
     def __init__(self, context: RankContext, number: int, copy: LaneMemory, channel: Channel):
         super().__init__(context, number, copy, channel)
-        self._incoming = PackedRows(self.rows.answer, *self.rows.answer.shape)
-        self._outgoing = PackedRows(self.rows.hidden, *self.rows.hidden.shape)
-        self.buffers = self.buffers[::-1]
+        self._packed_rows = PackedRows(self.rows.answer, *self.rows.answer.shape)
+        self._packed_answer = PackedRows(self.rows.hidden, *self.rows.hidden.shape)
+        self.incoming, self.outgoing = self.outgoing, self.incoming
+        self._row_bytes = self._packed_rows.row_bytes
 
     def take(self) -> Request | None:
         if (request := super().take()) is not None:
-            self._incoming.unpack(self.rows.hidden[: request.tokens])
+            self._packed_rows.unpack(self.rows.hidden[: request.tokens])
         return request
 
     def answered(self, request: Request) -> None:
-        self._outgoing.pack(self.rows.answer[: request.tokens])
+        self._packed_answer.pack(self.rows.answer[: request.tokens])
         super().answered(request)
 
 
 class End(FfnEnd):
-    """Copies are never freed, and rest before reuse: a lost peer's write may still arrive."""
-
     def __init__(self, context: RankContext) -> None:
         super().__init__(context)
         self._agent: Agent | None = None
-        self._resting: list[tuple[float, LaneMemory]] = []
-
-    def idle_bytes(self, message: Attach) -> int:
-        now, fitting = time.monotonic(), isinstance(message, AttachNetwork) and message.tokens
-        idle = [copy for at, copy in self._resting if at > now or copy.tokens != fitting]
-        return sum(copy.payload.size for copy in idle)
-
-    def _copy(self, agent: Agent, tokens: int) -> LaneMemory:
-        for entry in self._resting:
-            if entry[0] < time.monotonic() and entry[1].tokens == tokens:
-                self._resting.remove(entry)
-                return entry[1]
-        context = self.context
-        copy = LaneMemory.allocate(context.identity, tokens, 1, memory_for(context.backend))
-        # UCX pins host memory that is not pinned yet, and nobody can pin it a second time.
-        copy.matrices(context.backend)
-        agent.register(copy.payload.data)
-        return copy
+        self._hollow: deque[HostRegion] = deque(maxlen=MAX_HOLLOW_COPIES)
 
     def accept(self, message: Attach, channel: Channel) -> Attachment:
         assert isinstance(message, AttachNetwork)
         context, address = self.context, channel.socket.getsockname()[0]
+        if message.nixl and context.settings.network_backend == "tcp":
+            raise Refused(
+                'its network_backend is "tcp". Set "auto" or "tcp" on the attention ranks'
+            )
+        by_rdma = message.rdma and rdma.offered(address, context.settings)
+        agent = self._agent_at(address) if by_rdma or message.nixl else None
+        home, kind = context.backend if by_rdma else host(), Fp8Lane if message.fp8 else CopiedLane
+        lanes: list[CopiedLane] = []
+        payloads = []
+
+        def room_for(header: Message) -> list[memoryview]:
+            if isinstance(header, Dispatch) and header.lane < len(lanes):
+                return lanes[header.lane].room(header)
+            return []
+
+        with contextlib.ExitStack() as cleanup:
+            for number in range(message.lanes):
+                copy = LaneMemory.allocate(context.identity, message.tokens, 1, home)
+                if agent is not None:
+                    cleanup.callback(self._keep_address, copy.payload)
+                for region in (copy.control, copy.payload):
+                    cleanup.callback(region.close)
+                    region.close_descriptor()
+                # This pins it, before UCX would: nobody can pin memory a second time.
+                lanes.append(lane := kind(context, number, copy, channel))
+                cleanup.callback(lane.close)
+                if agent is None:
+                    lane.use_socket()
+                else:
+                    cleanup.callback(agent.register(copy.payload.data))
+                    payloads.append(copy.payload.data)
+            way = "TCP" if agent is None else "NIXL over RDMA" if by_rdma else "NIXL over TCP"
+            reply = Attached(f"{way}, FP8 payload" if message.fp8 else way, rdma=by_rdma)
+            if agent is not None:
+                reply.agent, reply.device_index = agent.describe(payloads), payloads[0].device.index
+                reply.buffers = [(x.incoming.data_ptr(), x.outgoing.data_ptr()) for x in lanes]
+            channel.room_for = room_for
+            rest_s = 0.0 if agent is None else QUARANTINE_S
+            return Attachment(reply, lanes, cleanup.pop_all().close, rest_s=rest_s)
+
+    def _agent_at(self, address: str) -> Agent:
         if self._agent is None:
-            self._agent = Agent(context.settings.network_interface, address, passive=True)
+            self._agent = Agent(self.context.settings.network_interface, address, passive=True)
         self._agent.check_serves(address)
-        copies = [self._copy(self._agent, message.tokens) for _ in range(message.lanes)]
-        kind = Fp8Lane if message.fp8 else CopiedLane
-        lanes = [kind(context, number, copy, channel) for number, copy in enumerate(copies)]
-        reply = Attached(
-            "NIXL over UCX, FP8 payload" if message.fp8 else "NIXL over UCX",
-            agent=self._agent.describe([copy.payload.data for copy in copies]),
-            buffers=[lane.buffers for lane in lanes],
-            device_index=copies[0].payload.data.device.index,
-            fp8=message.fp8,
-        )
+        return self._agent
 
-        def close() -> None:
-            self._resting += [(time.monotonic() + QUARANTINE_S, copy) for copy in copies]
-
-        return Attachment(reply, lanes, close)
+    def _keep_address(self, region: Region) -> None:
+        """Over TCP, UCX would still perform a write that is later than any rest."""
+        if isinstance(region, HostRegion):
+            region.free_pages()
+            self._hollow.append(region)

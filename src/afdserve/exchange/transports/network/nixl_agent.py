@@ -1,7 +1,7 @@
 """A NIXL agent over UCX: RDMA where there is any, and TCP otherwise."""
 
+import ipaddress
 import os
-import socket
 import time
 import uuid
 from collections.abc import Callable
@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 import psutil
 import torch
 
-from afdserve.backends.base import Backend
-from afdserve.backends.cpu import host
 from afdserve.errors import ConfigError, Refused
+from afdserve.exchange.transports.network import rdma
+from afdserve.exchange.transports.network.payload import Run
 
+LOOPBACK = "lo"
 TRANSFER_TIMEOUT_S = 30.0
 PROGRESS_SLEEP_US = 100_000
 """The longest sleep of NIXL's thread between events. With 0, its default, it never sleeps."""
@@ -23,34 +24,23 @@ TCP_SEGMENT = "256k"
 device copy. A receiver's segments must be as large as its sender's."""
 
 
-def _rdma_devices() -> list[str]:
-    return [path.name for path in Path("/sys/class/infiniband").glob("*")]
-
-
-def memory_for(backend: Backend) -> Backend:
-    """Where a rank on `backend` keeps what NIXL moves.
-
-    Over TCP it passes through host memory anyway, and the rank's own kernels reach that much sooner
-    than UCX reaches a GPU's.
-    """
-    return backend if _rdma_devices() else host()
-
-
 def check_interface(name: str | None) -> None:
-    known = [*psutil.net_if_addrs(), *_rdma_devices()]
-    for device in name.split(",") if name else []:
-        if device.strip().split(":")[0] not in known:
+    known = [*psutil.net_if_addrs(), *rdma.devices()]
+    for device in rdma.named_devices(name) if name else []:
+        if device not in known:
             raise ConfigError(
                 f"network_interface {device!r} does not exist. This host has {', '.join(known)}."
             )
 
 
-def interface_of(address: str) -> str | None:
+def interface_of(address: str) -> str:
+    """Loopback answers at addresses that it does not list, such as Debian's 127.0.1.1."""
+    if ipaddress.ip_address(address).is_loopback:
+        return LOOPBACK
     for name, entries in psutil.net_if_addrs().items():
-        families = (socket.AF_INET, socket.AF_INET6)
-        if any(entry.family in families and entry.address == address for entry in entries):
+        if any(entry.address == address for entry in entries):
             return name
-    return None
+    raise Refused(f"no interface has the address {address}. Name one with network_interface")
 
 
 class Place(NamedTuple):
@@ -62,14 +52,6 @@ class Place(NamedTuple):
     @classmethod
     def of(cls, tensor: torch.Tensor) -> "Place":
         return cls(tensor.data_ptr(), tensor.device.index)
-
-
-class Run(NamedTuple):
-    """Bytes to move, and their offset from the place on each side."""
-
-    here: int
-    there: int
-    size: int
 
 
 class Transfer:
@@ -112,15 +94,17 @@ class Agent:
             from nixl import _bindings as nixl
         except ImportError as error:
             raise ConfigError(
-                f"The network connector needs NIXL ({error}). Run `pip install nixl`."
+                f"NIXL is missing ({error}). Run `pip install nixl`, or set network_backend to tcp."
             ) from None
         # Left alone, UCX opens every interface. Without RDMA, keep to the control connection's.
-        self._guessed = None
-        if interface is None and not _rdma_devices() and "UCX_NET_DEVICES" not in os.environ:
+        self._guessed, by_rdma = None, rdma.carries(own_address, interface)
+        if interface is None and not by_rdma and "UCX_NET_DEVICES" not in os.environ:
             interface = self._guessed = interface_of(own_address)
         if interface:
             os.environ["UCX_NET_DEVICES"] = interface.replace(" ", "")
-        if not _rdma_devices():
+            # UCX would leave out a bridge, even if that is all it is given.
+            os.environ.setdefault("UCX_TCP_BRIDGE_ENABLE", "y")
+        if not by_rdma:
             # NIXL insists on cuda_copy wherever there is a GPU, even for a rank on the CPU.
             has_gpu = Path("/dev/nvidiactl").exists()
             os.environ.setdefault("UCX_TLS", "tcp,self,cuda_copy" if has_gpu else "tcp,self")
@@ -133,8 +117,7 @@ class Agent:
 
     def check_serves(self, own_address: str) -> None:
         """Refuse a peer that reached us at `own_address`, if UCX could not then reach it."""
-        needed = interface_of(own_address)
-        if self._guessed == "lo" and needed not in ("lo", None):
+        if self._guessed == LOOPBACK and (needed := interface_of(own_address)) != LOOPBACK:
             raise Refused(
                 f"its first network peer came over loopback, and this one over {needed}. Set "
                 f'network_interface to "lo,{needed}" on the FFN rank'

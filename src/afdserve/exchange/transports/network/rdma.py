@@ -1,7 +1,10 @@
 """Which RDMA devices this process can use. Importing it loads neither torch nor NIXL."""
 
+import ipaddress
 import os
 from pathlib import Path
+
+from afdserve.config import ConnectorSettings
 
 CLASSES = Path("/sys/class")
 NODES = Path("/dev/infiniband")
@@ -32,3 +35,21 @@ def devices() -> dict[str, str | None]:
 
 def usable() -> bool:
     return None in devices().values()
+
+
+def offered(own_address: str, settings: ConnectorSettings) -> bool:
+    """Whether this side can and may use RDMA for a link from `own_address`."""
+    return settings.network_backend != "tcp" and carries(own_address, settings.network_interface)
+
+
+def carries(own_address: str, interface: str | None) -> bool:
+    """Whether NIXL would use RDMA for a link from `own_address`, given `network_interface`."""
+    working = [name for name, problem in devices().items() if problem is None]
+    if (chosen := interface or os.environ.get("UCX_NET_DEVICES", "all")) != "all":
+        return any(name in working for name in named_devices(chosen))
+    return bool(working) and not ipaddress.ip_address(own_address).is_loopback
+
+
+def named_devices(interface: str) -> list[str]:
+    """Of a list such as `mlx5_0:1,eth0`."""
+    return [device.strip().split(":")[0] for device in interface.split(",")]
