@@ -1,85 +1,71 @@
-"""How long streams pause when the FFN rank that serves them is killed and a replica takes over.
+"""How much longer a step takes when its FFN rank is killed and a replica takes over.
 
-Runs 1A1F with two replicas on each transport. Other flags are passed to `afd serve`.
+The ranks compute the tests' toy model, and the one that is killed also holds `--ballast-gib` of
+touched memory, as a real rank holds its experts. The sender steps without a pause.
 """
 
 import argparse
-import itertools
 import os
 import random
-import signal
 import statistics
+import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 
-from afdserve.bench.server import START_TIMEOUT_S, server
-from afdserve.config import parse_config
-from afdserve.launch.serve import MAX_RESTARTS
-from afdserve.monitor.status import read_status
-from afdserve.ports import reserve_ports
+from tests import toy
+from tests.toy import Deployment, eventually
 
-STREAMS, PROMPT = 8, 16
-WINDOW = 20
-"""The tokens of each stream that count, on either side of the kill."""
+TOKENS, WARM_STEPS = 8, 50
 
 
-def wait_for(config, wanted):
-    """The FFN ranks' status entries, once `wanted` holds for them."""
-    deadline = time.monotonic() + START_TIMEOUT_S
-    while not wanted(ranks := read_status(config).of("ffn")):
-        if time.monotonic() > deadline:
-            raise SystemExit(f"The FFN ranks are stuck: {ranks}")
-        time.sleep(0.05)
-    return ranks
+def step_seconds(exchange, request):
+    started = time.perf_counter()
+    for layer in range(toy.LAYERS):
+        exchange.compute(layer, *request)
+    return time.perf_counter() - started
 
 
-def one_kill(client, config, tokens, draw):
-    """The longest gap between two tokens of any stream, just before the kill and from then on."""
-    before = wait_for(config, lambda ranks: [rank.get("lanes") for rank in ranks] == [1, 1])
-    prompts = [[draw.randrange(3, 1000) for _ in range(PROMPT)] for _ in range(STREAMS)]
-    pace = client.complete(prompts, 2 * WINDOW)
-    with ThreadPoolExecutor(STREAMS) as pool:
-        runs = pool.map(client.token_times, prompts, [tokens] * STREAMS)
-        time.sleep(draw.uniform(1, 2) * pace)
-        _, busy = max(
-            (now["requests"] - then["requests"], now["pid"])
-            for now, then in zip(read_status(config).of("ffn"), before, strict=True)
-        )
-        killed = time.perf_counter()
-        os.kill(busy, signal.SIGKILL)
-    usual, stall = [], []
-    for times in runs:
-        gaps = [later - earlier for earlier, later in itertools.pairwise(times)]
-        at = sum(arrival < killed for arrival in times) - 1
-        if not 0 < at < len(gaps) - WINDOW:
-            raise SystemExit("The kill missed the middle of a stream. Raise --tokens.")
-        usual += gaps[max(at - WINDOW, 0) : at]
-        stall += gaps[at : at + WINDOW]
-    wait_for(config, lambda ranks: busy not in [rank["pid"] for rank in ranks])
-    return max(usual), max(stall)
+def one_kill(d, exchange, ballast_gib, draw):
+    """The usual step, what the kill added to the longest, and how long the process took to end."""
+    victim, request = d.ffn_process(0, TOY_BALLAST_GIB=str(ballast_gib)), toy.batch(TOKENS)
+    eventually(lambda: all(link.attached for link in exchange.links), 300)
+    usual = statistics.median(step_seconds(exchange, request) for _ in range(WARM_STEPS))
+    if not d.status().of("ffn")[0]["requests"]:
+        raise SystemExit("The rank to be killed serves no request.")
+    delay = draw.uniform(0, 0.3)
+    threading.Timer(delay, victim.process.kill).start()
+    killed_at, longest = time.perf_counter() + delay, 0.0
+    while victim.process.poll() is None or exchange.links[0].attached:
+        longest = max(longest, step_seconds(exchange, request))
+    ended_s = time.perf_counter() - killed_at
+    toy.assert_answers(exchange, TOKENS)
+    return usual, longest - usual, ended_s
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("model")
-    parser.add_argument("--kills", type=int, choices=range(1, MAX_RESTARTS + 1), default=5)
-    parser.add_argument("--tokens", type=int, default=400, help="in each stream")
-    args, flags = parser.parse_known_args()
-    rows, draw = {}, random.Random(0)
+    parser.add_argument("--ballast-gib", type=float, default=8)
+    parser.add_argument("--kills", type=int, default=5)
+    args, draw, rows = parser.parse_args(), random.Random(0), {}
     for connector in ("local", "network"):
-        with reserve_ports(2) as port:
-            ours = ["--ffn-replicas", 2, "--connector", connector, "--afd-port", port]
-            with server(args.model, [*ours, *flags], split=True) as client:
-                config = parse_config({"port": port, "ffn_replicas": 2})
-                kills = [one_kill(client, config, args.tokens, draw) for _ in range(args.kills)]
-        rows[connector] = zip(*kills, strict=True)
+        with Deployment(ffn_replicas=2, connector=connector) as d:
+            d.ffn_process(1)
+            exchange = d.attention()
+            kills = [one_kill(d, exchange, args.ballast_gib, draw) for _ in range(args.kills)]
+        rows[connector] = list(zip(*kills, strict=True))
     print(
-        f"Longest gap between tokens in ms, over {args.kills} kills; load {os.getloadavg()[1]:.1f}"
+        f"In ms, over {args.kills} kills of {args.ballast_gib:g} GiB; load {os.getloadavg()[0]:.1f}"
     )
-    print("connector  before: median  worst   after: median  worst")
-    for connector, sides in rows.items():
-        cells = [f"{1e3 * statistics.median(gaps):15.0f} {1e3 * max(gaps):6.0f}" for gaps in sides]
-        print(f"{connector:9}", *cells)
+    print("connector  usual step  added: median  worst  until the process had ended")
+    for connector, (usual, added, ended) in rows.items():
+        cells = (
+            statistics.median(usual),
+            statistics.median(added),
+            max(added),
+            statistics.median(ended),
+        )
+        print(
+            "{:9} {:11.1f} {:14.1f} {:6.1f} {:28.0f}".format(connector, *(1e3 * x for x in cells))
+        )
 
 
 if __name__ == "__main__":

@@ -9,7 +9,6 @@ from prometheus_client import CollectorRegistry, generate_latest
 
 from afdserve import cli, config
 from afdserve.monitor.metrics import Scrape, attention_metrics, ffn_metrics
-from afdserve.monitor.status_table import slow_side
 from tests.toy import Deployment, assert_answers, eventually
 
 ROOT = Path(__file__).parents[1]
@@ -36,13 +35,6 @@ def test_the_manual_and_the_dashboard_name_the_metrics_that_exist(status):
     assert manual == set(re.findall(r"# TYPE (\w+)", text))
     panels = json.loads((ROOT / "deploy/grafana.json").read_text())["panels"]
     assert set(named.findall(str(panels))) <= set(named.findall(text))
-
-
-def test_status_names_the_slow_side(status):
-    assert slow_side(status).startswith("Slow side: FFN rank 0.")
-    assert slow_side(status, earlier=status) == "No traffic."
-    lagging = status._replace(ranks=[{**entry, "attention_seconds": 99} for entry in status.ranks])
-    assert slow_side(lagging).startswith("Slow side: attention.")
 
 
 def test_every_setting_is_documented():

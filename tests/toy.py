@@ -146,6 +146,7 @@ def main():
     server.identify(IDENTITY)
     signal.signal(signal.SIGTERM, lambda *_: server.stop())
     hooks = []
+    server.ballast = b"\1" * int(float(os.environ.get("TOY_BALLAST_GIB", 0)) * 2**30)
     if "TOY_HANGS" in os.environ:
         loop.DEVICE_TIMEOUT_S, hooks = 1.0, [threading.Event().wait]
     server.serve(executor(server, torch.device(device), *hooks), torch.device(device))

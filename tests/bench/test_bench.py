@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ import torch
 from afdserve import cli
 from afdserve.bench import experts
 from afdserve.bench.defaults import CPU_MODEL, DEFAULTS
-from afdserve.bench.senders import served_seconds
+from afdserve.bench.senders import _rate, served_seconds
 from afdserve.cli import bench as command
 from afdserve.plan.profile import read_profile
 from benchmarks.chart import chart
@@ -59,6 +60,18 @@ def test_ffn_drives_a_real_rank(bench):
     assert status == 0 and 1 <= row["senders_a_batch"] <= 3 and row["served_us"] > 0
 
 
+def test_ffn_measures_a_shard_beside_a_flood(bench):
+    status, out, _ = bench("ffn --senders 1 --tokens 2 --lanes 1 --steps 3 --shards 4 --flood 600")
+    row = dict(zip(*map(str.split, out.splitlines()[2:4]), strict=True))
+    assert status == 0 and (row["shards"], row["piece_tokens"]) == ("4", "256")
+    assert float(row["over_alone"]) > 0 and float(row["flood_rate_kept"]) > 0
+
+
+def test_a_floods_rate_counts_the_requests_that_cross_its_ends_in_part():
+    flood = SimpleNamespace(answers=[(0, 0, 0, 4), (0, 1, 4, 8), (0, 0, 8, 10)])
+    assert _rate(flood, 2, 9) == 2 / 7
+
+
 def test_a_batch_is_timed_from_its_last_request_or_the_batch_before():
     # (lane, layer, dispatched, answered): the second batch was complete while the first still ran.
     answers = [(0, 0, 1, 10), (0, 0, 6, 10), (1, 0, 7, 15), (1, 0, 8, 15), (0, 1, 20, 29)]
@@ -93,6 +106,7 @@ def test_the_engine_benchmarks_run(bench, kind, columns):
         ("experts --tune-vllm", "needs a GPU"),
         ("experts --max-model-len 9", "unrecognized arguments"),
         ("ffn --senders 32 --tokens 4096", "Lower --senders or --tokens"),
+        ("ffn --shards 33", "Lower --shards"),
         ("attention --points 128", "is not BATCHxCONTEXT"),
         ("cache", "invalid choice"),
     ],

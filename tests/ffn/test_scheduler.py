@@ -12,8 +12,15 @@ LAYERS, WAIT = 12, 2.0
 
 
 class Lane:
-    def __init__(self, number=0):
-        self.number = number
+    def __init__(self, number=0, is_async=False):
+        self.number, self.is_async = number, is_async
+
+
+def scheduler_of(wait, *lanes):
+    scheduler = Scheduler(LAYERS, 100, wait, piece_tokens=100)
+    for lane in lanes:
+        scheduler.join(lane, "one tenant", is_async=lane.is_async)
+    return scheduler
 
 
 def dispatch(scheduler, lane, layer, now=0.0, tokens=1):
@@ -23,7 +30,7 @@ def dispatch(scheduler, lane, layer, now=0.0, tokens=1):
 
 
 def after_layer_0(wait, *lanes):
-    scheduler = Scheduler(LAYERS, 100, wait)
+    scheduler = scheduler_of(wait, *lanes)
     for lane in lanes:
         dispatch(scheduler, lane, 0)
     while batch := scheduler.next_batch(0.0):
@@ -72,16 +79,26 @@ def test_async_serves_the_oldest_layer_and_merges_what_is_ready():
     assert scheduler.counters.waits == 0
 
 
+def test_an_async_tenant_neither_waits_nor_is_waited_for_among_sync_ones():
+    a, b, hasty = Lane(), Lane(), Lane(is_async=True)
+    scheduler = after_layer_0(WAIT, a, b, hasty)
+    first = dispatch(scheduler, a, 1)
+    assert scheduler.next_batch(0.0) == []
+    assert [first, dispatch(scheduler, b, 1)] == scheduler.next_batch(0.0)
+    assert [dispatch(scheduler, hasty, 5)] == scheduler.next_batch(0.0)
+
+
 def test_a_batch_stays_within_the_token_limit():
-    scheduler = Scheduler(LAYERS, 100, WAIT)
-    requests = [dispatch(scheduler, Lane(), 0, tokens=tokens) for tokens in (60, 40, 30)]
+    sizes = {Lane(): tokens for tokens in (60, 40, 30)}
+    scheduler = scheduler_of(WAIT, *sizes)
+    requests = [dispatch(scheduler, lane, 0, tokens=tokens) for lane, tokens in sizes.items()]
     assert [scheduler.next_batch(0.0) for _ in range(2)] == [requests[:2], requests[2:]]
 
 
 def simulate(wait, attention_times, seed, halves=1):
     """Senders start at random moments. Returns the batch sizes, and the longest wait."""
-    scheduler, draw, compute = Scheduler(LAYERS, 100, wait), random.Random(seed), 0.4
     lanes = [Lane(index % halves) for index in range(len(attention_times))]
+    scheduler, draw, compute = scheduler_of(wait, *lanes), random.Random(seed), 0.4
     arrivals = [(draw.uniform(0, LAYERS), index, 0) for index in range(len(lanes))]
     heapq.heapify(arrivals)
     now, sizes, dispatched, longest = 0.0, [], {}, 0.0

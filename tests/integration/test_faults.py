@@ -8,6 +8,7 @@ import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx
 import openai
 import psutil
 import pytest
@@ -19,6 +20,7 @@ from tests.integration.faults import (
     TOKENS,
     Streams,
     attention_only,
+    samples,
     settings,
     shared_memory,
     start_ffn,
@@ -41,6 +43,11 @@ def ffn_pids(servers):
 
 def failovers(servers):
     return eventually(lambda: servers.status().of("attention"), 60)[0]["failovers"]
+
+
+def readiness(servers):
+    reply = httpx.get(f"{servers.url}/afd/ready", timeout=30, trust_env=False)
+    return reply.status_code, reply.json()["cause"]
 
 
 def kill_mid_request(pid):
@@ -83,7 +90,13 @@ def test_a_shard_that_never_returns_fails_requests_by_name(checkpoint):
     with Servers() as servers:
         ffn = start_ffn(servers, model, 0, *SMALL)
         attention_only(servers, model, *settings(recovery_timeout_s=1), *SMALL)
+        assert readiness(servers) == (200, None)
         ffn.process.kill()
+        code, cause = eventually(lambda: (now := readiness(servers))[1] and now)
+        assert code == 503 and cause.startswith("Shard 0 is not served.") and servers.healthy()
+        metrics = samples(servers.get("/metrics"))
+        assert metrics["afd_attention_unserved_shards"] == 1
+        assert metrics["afd_attention_failovers_total"] == 0
         with pytest.raises(openai.APIError, match="No FFN rank serves shard 0"):
             (streams := Streams(servers, model)).stream(PROMPTS[0])
         assert streams.arrivals == [] and not servers.healthy()

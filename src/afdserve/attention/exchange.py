@@ -1,8 +1,5 @@
 """An attention rank's side of the exchange: its lanes, and its links to the FFN ranks."""
 
-import os
-import secrets
-import socket
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -11,6 +8,8 @@ import torch
 
 from afdserve.attention.failover import Failover, Replica
 from afdserve.attention.link import Link
+from afdserve.attention.links import Links
+from afdserve.attention.report import Reporter, own_caller
 from afdserve.attention.resident.residents import Residents
 from afdserve.attention.shards import ShardDirectory
 from afdserve.attention.watchdog import Watchdog
@@ -19,14 +18,7 @@ from afdserve.backends.base import Backend
 from afdserve.backends.cpu import host
 from afdserve.config import AfdConfig
 from afdserve.errors import ExchangeError
-from afdserve.exchange.control.messages import (
-    SERVER_ID,
-    Caller,
-    Heartbeat,
-    Identity,
-    StepCounters,
-    Welcome,
-)
+from afdserve.exchange.control.messages import Heartbeat, Identity, StepCounters, Welcome
 from afdserve.exchange.lane.base import Lane, LaneContext, Routed, SharedLane
 from afdserve.exchange.lane.layout import dtype_of
 from afdserve.exchange.transports import shares_lanes, transports_of
@@ -55,8 +47,7 @@ class Exchange:
     ) -> None:
         self.config, self.identity = config, identity
         self.device, self.backend = device, backend_of(device)
-        server = os.environ.get(SERVER_ID) or secrets.token_hex(8)
-        self.caller = Caller(rank, socket.gethostname(), os.getpid(), server)
+        self.caller, self._started = own_caller(config, rank), time.monotonic()
         limit = config.connector_extra_config.lane_tokens
         self.lane_count, self.lane_tokens = lane_count, min(limit, max_tokens or limit)
         self.rings = not self.backend.graphs
@@ -79,19 +70,16 @@ class Exchange:
         self._failure: str | None = None
         self._has_cpu_rank = False
         self._residents: Residents | None = None
-        self.links: list[Link] = []
-        self._dial(len(config.endpoints()))
-
-    def _dial(self, count: int) -> None:
-        for slot in range(len(self.links), count):
-            self.links.append(Link(self, slot, self.config.endpoint(slot)))
-            self.links[-1].start()
+        self._links = Links(self)
+        self.links = self._links.all
+        self._links.dial(len(config.endpoints()))
+        self._reporter = Reporter(self.caller, self.heartbeat)
 
     def _links_for(self, shards: int) -> list[Link]:
         """Without `ffn_endpoints`, the first FFN rank says how many follow it."""
         self.check()
         if not self.config.ffn_endpoints:
-            self._dial(shards * self.config.ffn_replicas)
+            self._links.dial(shards * self.config.ffn_replicas)
         return self.links
 
     def _wait_for_shards(self, serves: Callable[[Link], bool], started: float) -> None:
@@ -101,6 +89,7 @@ class Exchange:
     def connect(self) -> None:
         """Wait until every shard is served, within `afd_process_group_timeout_s`."""
         started = time.monotonic()
+        self._links.start_finding()
         self._wait_for_shards(lambda link: link.welcome is not None, started)
         peers = [(link.end, welcome) for link in self.links if (welcome := link.welcome)]
         self._has_cpu_rank = any(welcome.backend == host().name for _, welcome in peers)
@@ -120,8 +109,9 @@ class Exchange:
             torch.tensor(table, dtype=torch.int32, device=self.device), self.check,
             lambda slot: self._failover.ring(slot), halts=self.before_release is not None,
         )  # fmt: skip
+        slots = self._links.fix_slots()
         self.lanes = [
-            self.ends[0].open_lane(context, number, len(self.links), home)
+            self.ends[0].open_lane(context, number, slots, home)
             for number in range(self.lane_count)
         ]
         shared = [lane.memory for lane in self.lanes if isinstance(lane, SharedLane)]
@@ -253,6 +243,7 @@ class Exchange:
         self.fail("The attention rank is shutting down.")
         self.closed.set()
         self.attachable.set()
+        self._reporter.close()
         for link in self.links:
             link.close()
         for end in self.ends:
@@ -291,7 +282,13 @@ class Exchange:
         counters.sent_picks = sum(lane.sent_picks for lane in self.lanes)
         cached, fetched, _ = self._residents.cache.pick_counts() if self._residents else (0, 0, 0)
         counters.resident_picks, counters.fetched_picks = self.layer_picks + cached, fetched
-        return Heartbeat(self.ready, transports, counters)
+        return Heartbeat(
+            self.ready, transports, counters, self._shards.answer_seconds,
+            self._shards.unserved(self.links), time.monotonic() - self._started,
+        )  # fmt: skip
+
+    def count_answers(self, shard: int, seconds: float) -> None:
+        self._shards.count_answers(shard, seconds)
 
     def link_serving(self, link: Link) -> None:
         welcome = link.welcome
@@ -304,8 +301,6 @@ class Exchange:
             self.placement.describe(welcome.shard), welcome.mode, link.transport,
             link.attached.backend,
         )  # fmt: skip
-        if self.config.async_mode and welcome.mode != "async":
-            log.warning('%s is not in async mode. Set "async" on the FFN ranks too.', link)
 
     def link_lost(self, link: Link) -> bool:
         if self.closed.is_set():

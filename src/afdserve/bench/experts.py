@@ -31,13 +31,22 @@ Kernel = Callable[[int, Tokens], Call]
 class KernelComparison:
     """Seeded layers in one dtype, with our kernel and its peer."""
 
-    def __init__(self, shape: Shape, dtype: str, device: torch.device, hardware: Hardware) -> None:
+    def __init__(
+        self,
+        shape: Shape,
+        dtype: str,
+        device: torch.device,
+        hardware: Hardware,
+        total: int | None = None,
+    ) -> None:
+        """`total` is the number of experts in all shards, if `shape` has only one shard's."""
         defaults = defaults_for(hardware.backend)
         if dtype == "fp8" and dtype not in defaults.dtypes:
             raise ConfigError("FP8 experts need a GPU. Use --dtype bf16.")
         if dtype == "fp8" and (shape.hidden | shape.expert_width) % FP8_BLOCK:
             raise ConfigError("These experts do not divide into FP8 blocks. Use --dtype bf16.")
         self.shape, self.dtype, self.device = shape, dtype, device
+        self._total = total or shape.experts
         # Each kernel has its own copy of a layer.
         size = 2 * shape.experts * shape.expert_parameters * workload.DTYPES[dtype].itemsize
         count = min(LAYERS, int(0.9 * hardware.memory // size))
@@ -52,7 +61,7 @@ class KernelComparison:
         """What an FFN rank's executor would be given."""
 
     def _bank(self, layer: ExpertWeights) -> ExpertBank:
-        bank = own_bank(dataclasses.replace(layer, up=layer.up.clone()), self.shape.experts)
+        bank = own_bank(dataclasses.replace(layer, up=layer.up.clone()), self._total)
         if bank is None:
             raise ConfigError(
                 "FFN ranks use vLLM's kernel for this GPU or these widths, so there is nothing "

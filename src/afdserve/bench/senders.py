@@ -1,13 +1,16 @@
 """Simulated attention ranks: one host thread that dispatches on real lanes, and uses no GPU."""
 
 import itertools
+import math
 import random
 import statistics
 import time
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
+import numpy as np
 import torch
 
 from afdserve.attention.exchange import Exchange
@@ -18,53 +21,61 @@ from afdserve.errors import AfdError
 from afdserve.exchange.control.messages import Identity
 from afdserve.exchange.lane.base import SharedLane, look_up
 from afdserve.exchange.lane.layout import LaneMemory, next_request
+from afdserve.ffn.scheduler import DECODING_FOR_S
 from afdserve.plan.shape import Shape
 
 BETWEEN_STEPS_S = 1e-3
 """A sender pauses for a random time up to this, as an engine samples and schedules."""
 SILENCE_S = 120.0
+Answer = tuple[int, int, float, float]
+"""A request's lane and layer, when it was dispatched, and when its answer was seen."""
 
 
-@dataclass(slots=True)
+@dataclass(eq=False, slots=True)
 class _Sender:
     exchange: Exchange
     memory: LaneMemory
     lane: int
-    steps_left: int
-    due: float
+    tokens: int
+    steps_left: float = 0
+    due: float = 0.0
     """When the next request goes, or 0 while one is with the experts."""
     layer: int = 0
     dispatched_at: float = 0.0
+    answers: list[Answer] = field(default_factory=list)
 
 
-def _drive(
-    senders: list[_Sender], tokens: int, layers: int, attention_s: float
-) -> list[tuple[int, int, float, float]]:
-    """Each request's lane and layer, when it was dispatched, and when its answer was seen."""
-    draw, clock = random.Random(1), time.perf_counter
-    answers, progress_at = [], clock()
+def _drive(steps: dict[_Sender, float], layers: int, attention_s: float, step_s: float) -> None:
+    """Each sender's `steps`. One with no end to them stops in the step in which the others have."""
+    draw, clock, senders = random.Random(1), time.perf_counter, list(steps)
+    progress_at = clock()
+    starts = {sender.exchange: progress_at + draw.uniform(0, step_s) for sender in senders}
+    for sender, count in steps.items():
+        sender.steps_left, sender.due, sender.answers = count, starts[sender.exchange], []
     while senders:
         for sender in senders:
             request = sender.memory.request[0]
             if not sender.due and sender.memory.stamp[0] == request:
                 progress_at = clock()
-                answers.append((sender.lane, sender.layer, sender.dispatched_at, progress_at))
+                sender.answers.append(
+                    (sender.lane, sender.layer, sender.dispatched_at, progress_at)
+                )
                 sender.layer, sender.due = (sender.layer + 1) % layers, progress_at + attention_s
                 if not sender.layer:
                     sender.steps_left -= 1
                     sender.due += draw.uniform(0, BETWEEN_STEPS_S)
-                    senders = [other for other in senders if other.steps_left]
+                    if not sender.steps_left or all(x.steps_left == math.inf for x in senders):
+                        senders = [other for other in senders if other is not sender]
             elif sender.due and (now := clock()) >= sender.due:
-                sender.memory.request[0] = next_request(request, sender.layer, tokens)
+                sender.memory.request[0] = next_request(request, sender.layer, sender.tokens)
                 sender.dispatched_at, sender.due = now, 0.0
                 if sender.exchange.rings or not sender.layer:
                     sender.exchange.ring()
         if clock() - progress_at > SILENCE_S:
             raise AfdError(f"The FFN rank gave no answer for {SILENCE_S:g} s. See its log above.")
-    return answers
 
 
-def served_seconds(answers: list[tuple[int, int, float, float]]) -> float:
+def served_seconds(answers: list[Answer]) -> float:
     """The median time from when a batch was complete and the rank free, until it was answered."""
     served, free_at = [], 0.0
     for _, batch in itertools.groupby(answers, key=lambda answer: answer[:2]):
@@ -72,6 +83,26 @@ def served_seconds(answers: list[tuple[int, int, float, float]]) -> float:
         served.append(answered - max(dispatched, free_at))
         free_at = answered
     return statistics.median(served)
+
+
+def _p95_step(senders: list[_Sender], layers: int) -> float:
+    steps = [
+        last[3] - first[2]
+        for x in senders
+        for first, last in zip(x.answers[::layers], x.answers[layers - 1 :: layers], strict=True)
+    ]
+    return float(np.percentile(steps, 95))
+
+
+def _rate(flood: _Sender, start: float, stop: float) -> float:
+    """Requests a second between two moments. One that crosses either counts in part."""
+    done = [flood.answers[0][2], *(answer[3] for answer in flood.answers)]
+    before, after = np.interp([start, stop], done, range(len(done)))
+    return float(after - before) / (stop - start)
+
+
+def _span(senders: list[_Sender]) -> tuple[float, float]:
+    return min(x.answers[0][2] for x in senders), max(x.answers[-1][3] for x in senders)
 
 
 def measure(
@@ -86,25 +117,42 @@ def measure(
     steps: int,
     step_s: float,
     attention_s: float,
+    flood_tokens: int | None,
 ) -> dict[str, float]:
-    """The senders' first steps begin at random offsets within `step_s`."""
+    """The senders' first steps begin at random offsets within `step_s`. Each is a server of its
+    own, and so is the flood, which afterwards runs alone and then beside them."""
     config, model, where = parse_config(settings), Shape(**shape), torch.device(device)
     known = msgspec.convert(identity, Identity)
-    layers, draw, simulated = len(known.layers), random.Random(0), []
-    for rank in range(senders):
-        exchange = Exchange(config, known, rank, where, lane_count=lanes, max_tokens=tokens)
+    layers = len(known.layers)
+
+    def connect(rank: int, lanes: int, tokens: int) -> Iterator[_Sender]:
+        own = msgspec.structs.replace(config, tenant=f"sender {rank}")
+        exchange = Exchange(own, known, rank, where, lane_count=lanes, max_tokens=tokens)
         exchange.connect()
-        offset = draw.uniform(0, step_s)
         for number, lane in enumerate(exchange.lanes):
             assert isinstance(lane, SharedLane)
             hidden, ids, weights = seeded_tokens(model, tokens, dtype, rank, where)
             values = hidden, look_up(lane.context.owners[0], ids), weights
             for part, value in zip(lane.memory.rows(0, exchange.backend), values, strict=False):
                 part.copy_(value)
-            simulated.append(_Sender(exchange, lane.memory, number, steps, offset))
-    backend_of(where).synchronize()
+            backend_of(where).synchronize()
+            yield _Sender(exchange, lane.memory, number, tokens)
+
+    simulated = [sender for rank in range(senders) for sender in connect(rank, lanes, tokens)]
+    all_steps: dict[_Sender, float] = dict.fromkeys(simulated, steps)
     started = time.perf_counter()
-    for sender in simulated:
-        sender.due += started
-    answers = _drive(simulated, tokens, layers, attention_s)
-    return {"served_s": served_seconds(answers), "elapsed_s": time.perf_counter() - started}
+    _drive(all_steps, layers, attention_s, step_s)
+    elapsed_s = time.perf_counter() - started
+    answers = sorted((answer for x in simulated for answer in x.answers), key=lambda x: x[3])
+    measured = {"served_s": served_seconds(answers), "elapsed_s": elapsed_s}
+    if flood_tokens:
+        measured["alone_p95_s"] = _p95_step(simulated, layers)
+        (flood,) = connect(senders, 1, flood_tokens)
+        time.sleep(DECODING_FOR_S)
+        for count in (1, steps):  # The first touches the lane's memory.
+            _drive({flood: count}, layers, attention_s, 0)
+        alone = _rate(flood, *_span([flood]))
+        _drive({**all_steps, flood: math.inf}, layers, attention_s, step_s)
+        measured["flooded_p95_s"] = _p95_step(simulated, layers)
+        measured["flood_kept"] = _rate(flood, *_span(simulated)) / alone
+    return measured

@@ -81,6 +81,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--tokens", "in a request", type=tokens, default="64")
     add("--lanes", "for each sender; 2 is DBO", type=list_of(whole(1, 2)), default="1,2")
     add("--dtype", "bf16, fp16 or fp8", type=dtype, default="bf16", metavar="NAME")
+    size = {"type": whole(1, MAX_LANE_TOKENS), "metavar": "N"}
+    add("--shards", "of which the rank holds one", default=1, **size)
+    add("--flood", "also run beside a tenant that sends requests of so many tokens", **size)
+    add("--piece-tokens", "the rank's piece_tokens, for --flood (default: the device's)", **size)
     add("--steps", "by each sender", default=40, **steps)
     add(
         "--attention-us",

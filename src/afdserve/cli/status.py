@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import time
 
 from afdserve.cli.settings import add_settings, read_settings
 from afdserve.config import parse_config
@@ -20,14 +21,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace, flags: list[str]) -> int:
     from afdserve.monitor.status import read_status
-    from afdserve.monitor.status_table import print_status, watch_status
+    from afdserve.monitor.status_table import WINDOW_S, print_status, watch_status
 
     config = parse_config(read_settings(args)[0])
     if args.watch:
         watch_status(lambda: read_status(config))
-    status = read_status(config)
+    status = earlier = read_status(config)
     if args.json:
         print(json.dumps(status.as_json(), indent=2))
     else:
-        print_status(status)
+        if any(entry["requests"] for entry in status.of("ffn")):
+            time.sleep(WINDOW_S)
+            status = read_status(config)
+        print_status(status, earlier)
     return 1 if status.unserved_shards else 0

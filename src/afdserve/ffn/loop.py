@@ -6,14 +6,16 @@ from collections import Counter, deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from afdserve.errors import AfdError
 from afdserve.exchange.control.messages import BATCH_TOKEN_BOUNDS, Caller
 from afdserve.exchange.lane.doorbell import Doorbell, PollPolicy
 from afdserve.exchange.lane.remote import RemoteLane, Request
 from afdserve.ffn.executor import Executor
+from afdserve.ffn.pieces import Piece
 from afdserve.ffn.scheduler import Scheduler
+from afdserve.ffn.tenants import Tenants, Usage
 
 DEVICE_TIMEOUT_S = 120.0
 T = TypeVar("T")
@@ -31,6 +33,12 @@ class WorkCounters:
     """Summed over requests, from when each was seen until it was answered."""
     attention_seconds: float = 0.0
     """Summed over requests within a step, from a lane's answer until its next request."""
+
+
+class _Owner(NamedTuple):
+    tenant: str
+    usage: Usage
+    on_error: Callable[[Exception], None]
 
 
 def _fulfil(function: Callable[[], T], future: "Future[T]") -> None:
@@ -54,9 +62,9 @@ class Loop:
     """
 
     def __init__(self, executor: Executor, scheduler: Scheduler, doorbell: Doorbell) -> None:
-        self.scheduler, self.counters = scheduler, WorkCounters()
+        self.scheduler, self.counters, self.tenants = scheduler, WorkCounters(), Tenants()
         self.executor, self._doorbell = executor, doorbell
-        self._on_error: dict[RemoteLane, Callable[[Exception], None]] = {}
+        self._owners: dict[RemoteLane, _Owner] = {}
         self._free: dict[RemoteLane, tuple[int, float]] = {}
         """The lanes with no request here, and each one's last layer and when that was answered."""
         self._calls: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
@@ -84,17 +92,18 @@ class Loop:
         taken.append(seconds)
         return _device_hangs() if sum(taken) > DEVICE_TIMEOUT_S else None
 
-    def add(
-        self, lane: RemoteLane, on_error: Callable[[Exception], None], caller: Caller | None = None
-    ) -> None:
-        self._on_error[lane] = on_error
+    def add(self, lane: RemoteLane, on_error: Callable[[Exception], None], caller: Caller) -> None:
+        self._owners[lane] = _Owner(caller.tenant, self.tenants.attach(caller.tenant), on_error)
         self._free[lane] = 0, 0.0
+        # Servers that share a name, as a model's prefill and decode do by default, are kept apart.
+        self.scheduler.join(lane, (caller.server, caller.tenant), is_async=caller.is_async)
         self._choose_lanes_to_follow()
 
     def _choose_lanes_to_follow(self) -> None:
-        sharing = Counter(lane.number for lane in self._on_error)
-        for lane in self._on_error:
-            lane.follow(self.scheduler.holds and sharing[lane.number] > 1)
+        waits = self.scheduler.waits
+        sharing = Counter(lane.number for lane in self._owners if waits(lane))
+        for lane in self._owners:
+            lane.follow(waits(lane) and sharing[lane.number] > 1)
 
     def remove(self, lane: RemoteLane) -> None:
         """When this returns, the device no longer refers to the lane's memory."""
@@ -102,12 +111,14 @@ class Loop:
         self._drain()
 
     def _drop(self, lane: RemoteLane, error: Exception | None = None) -> None:
-        on_error = self._on_error.pop(lane, None)
+        if (owner := self._owners.pop(lane, None)) is None:
+            return
         self._free.pop(lane, None)
         self.scheduler.forget(lane)
+        self.tenants.detach(owner.tenant)
         self._choose_lanes_to_follow()
-        if on_error is not None and error is not None:
-            on_error(error)
+        if error is not None:
+            owner.on_error(error)
 
     def _drain(self) -> None:
         while self.executor.busy:
@@ -124,7 +135,7 @@ class Loop:
     def _timeout(self) -> float:
         if self.executor.busy:
             return 0.0
-        timeout = self._poll_policy.timeout(polled=any(lane.polled for lane in self._on_error))
+        timeout = self._poll_policy.timeout(polled=any(lane.polled for lane in self._owners))
         return timeout and min(timeout, self.scheduler.patience(time.monotonic()))
 
     def _step(self) -> bool:
@@ -151,7 +162,6 @@ class Loop:
         self.executor.start(batch)
         self._in_executor_s = None
         counters, tokens = self.counters, sum(request.tokens for request in batch)
-        counters.requests += len(batch)
         counters.batches += 1
         counters.tokens += tokens
         counters.batch_sizes[bisect.bisect_left(BATCH_TOKEN_BOUNDS, tokens)] += 1
@@ -173,18 +183,27 @@ class Loop:
     def _collect(self) -> None:
         if finished := self.executor.finished():
             now = time.monotonic()
-            self.counters.compute_seconds += now - self._progress_at
-            self._progress_at = now
+            seconds, self._progress_at = now - self._progress_at, now
+            self.counters.compute_seconds += seconds
             self._poll_policy.saw_activity()
+            token_s = seconds / sum([request.tokens for request in finished])
             for request in finished:
-                self._answer(request, now)
+                whole = self.scheduler.finished(request) if isinstance(request, Piece) else request
+                if (owner := self._owners.get(request.lane)) is None:
+                    continue
+                usage = owner.usage
+                usage.tokens += request.tokens
+                usage.compute_seconds += token_s * request.tokens
+                if whole is not None:
+                    self.counters.requests += 1
+                    usage.requests += 1
+                    usage.answer_seconds += now - whole.seen_at
+                    self._answer(whole, now)
         if self.executor.busy and time.monotonic() - self._progress_at > DEVICE_TIMEOUT_S:
             raise _device_hangs()
 
     def _answer(self, request: Request, now: float) -> None:
         lane = request.lane
-        if lane not in self._on_error:
-            return
         try:
             lane.answered(request)
         except (RuntimeError, OSError) as error:

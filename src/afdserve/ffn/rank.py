@@ -12,15 +12,19 @@ import msgspec
 import torch
 
 from afdserve.backends import backend_of
+from afdserve.backends.base import Backend
 from afdserve.config import AfdConfig
 from afdserve.errors import AfdError, report
 from afdserve.exchange.control.channel import Channel
-from afdserve.exchange.control.handshake import check_identity, greet
-from afdserve.exchange.control.messages import Caller, Identity, Refusal, Report, Welcome
+from afdserve.exchange.control.fields import printable
+from afdserve.exchange.control.handshake import HANDSHAKE_TIMEOUT_S, check_identity, greet
+from afdserve.exchange.control.messages import Caller, Heartbeat, Identity, Refusal, Report, Welcome
 from afdserve.exchange.lane.doorbell import Doorbell
 from afdserve.exchange.lane.remote import RankContext
 from afdserve.ffn.attachments import Attachments
+from afdserve.ffn.callers import Callers
 from afdserve.ffn.executor import MAX_BATCH_TOKENS, Executor
+from afdserve.ffn.lifeline import Lifeline
 from afdserve.ffn.listener import Listener
 from afdserve.ffn.loop import Loop, WorkCounters
 from afdserve.ffn.ordinals import Ordinals
@@ -35,17 +39,9 @@ SILENT_FOR_TIMEOUTS = 6
 WATCH_S = 1.0
 
 
-def _entry(session: Session) -> dict[str, Any]:
-    """The status entry of an attention rank."""
-    lanes = session.attachment.lanes if session.attachment else []
-    return {
-        "role": "attention",
-        **msgspec.structs.asdict(session.caller),
-        "state": "ready" if session.heartbeat.ready else "starting",
-        "transports": session.heartbeat.transports,
-        **msgspec.structs.asdict(session.heartbeat.counters),
-        "answer_seconds": sum(lane.answer_seconds for lane in lanes),
-    }
+def default_piece(backend: Backend, experts: int, top_k: int) -> int:
+    """As many tokens as take little longer to compute than the weights take to read."""
+    return min(backend.piece_rows * experts // top_k, MAX_BATCH_TOKENS)
 
 
 class FfnRank:
@@ -60,7 +56,7 @@ class FfnRank:
         self._serving: tuple[Loop, Attachments] | None = None
         self._backend_name = self._device_id = ""
         self._experts: tuple[int, ...] = ()
-        self._sessions: set[Session] = set()
+        self._callers = Callers()
         self._ordinals = Ordinals()
         self.sharing = Sharing()
         self._last_refusal = ""
@@ -85,10 +81,13 @@ class FfnRank:
             wait_ms = backend.sync_wait_ms
         wait_s = 0.0 if self.config.async_mode else wait_ms / 1000
         context = RankContext(self.identity, backend, self.shard, Doorbell(), settings)
-        scheduler = Scheduler(len(self.identity.layers), MAX_BATCH_TOKENS, wait_s)
+        experts, top_k = self.identity.experts, self.identity.top_k
+        piece = settings.piece_tokens or default_piece(backend, experts, top_k)
+        scheduler = Scheduler(len(self.identity.layers), MAX_BATCH_TOKENS, wait_s, piece)
         loop = Loop(executor, scheduler, context.doorbell)
         self._backend_name, self._device_id = backend.name, backend.uuid
         self._experts = executor.experts
+        self._lifeline = Lifeline()
         self._serving = loop, Attachments(context, loop)
         log.info(
             "FFN rank %d is ready at %s in %s mode", self.rank, self.listener.endpoint, self.mode
@@ -101,6 +100,7 @@ class FfnRank:
         finally:
             self._stopped.set()
             self.listener.close()
+            self._lifeline.close()
 
     def _watch(self, loop: Loop) -> None:
         """End the process if the executor hangs, which the heartbeats would never show."""
@@ -128,43 +128,51 @@ class FfnRank:
             "mode": self.mode,
             "lanes": attachments.lanes if attachments else 0,
             "lane_bytes": attachments.bytes if attachments else 0,
+            "resting_bytes": attachments.resting_bytes if attachments else 0,
+            "tenants": loop.tenants.report() if loop else {},
             "expert_load": loop.executor.expert_load() if loop else {},
             **dataclasses.asdict(loop.counters if loop else WorkCounters()),
             **dataclasses.asdict(loop.scheduler.counters if loop else WaitCounters()),
         }
-        return [own, *(_entry(session) for session in list(self._sessions))]
+        return [own, *self._callers.entries()]
 
     def _handshake(self, channel: Channel) -> None:
+        caller = None
         try:
             hello, proof = greet(channel)
+            caller = hello.caller
             self.listener.trust(channel)
             if hello.identity is not None and self.identity is not None:
                 check_identity(hello.identity, self.identity)
+            mode = "async" if caller and caller.is_async else self.mode
             welcome = Welcome(
-                proof, self.ready, self.shard, self.shards, self.mode,
+                proof, self.ready, self.shard, self.shards, mode,
                 self._backend_name, self._device_id, self.listener.local_address, self._experts,
             )  # fmt: skip
-            if hello.caller is None or hello.identity is None:
+            if caller is None:
                 channel.send(welcome)
                 channel.send(Report(self.report()))
+            elif hello.identity is None:
+                channel.send(welcome)
+                self._callers.complain(caller, channel.expect(Heartbeat, HANDSHAKE_TIMEOUT_S))
             elif welcome.ready:
                 assert self.identity is not None
                 check_identity(hello.identity, self.identity)
-                with self._ordinals.assigned(hello.caller) as ordinal:
+                with self._ordinals.assigned(caller) as ordinal:
                     channel.send(msgspec.structs.replace(welcome, ordinal=ordinal))
-                    self._run_session(channel, hello.caller)
+                    self._run_session(channel, caller)
             else:
                 channel.send(welcome)
                 self.sharing.receive(channel, hello.identity)
         except AfdError as error:
-            self._refuse(channel, error)
+            self._refuse(channel, caller, error)
         except OSError as error:
             log.debug("A connection ended: %r", error)
 
-    def _refuse(self, channel: Channel, error: Exception) -> None:
+    def _refuse(self, channel: Channel, caller: Caller | None, error: Exception) -> None:
         if str(error) != self._last_refusal:
             self._last_refusal = str(error)
-            log.warning("Refused a peer: %s", error)
+            log.warning("Refused %s: %s", caller or "a peer", printable(str(error)))
         if isinstance(error, AfdError):
             with contextlib.suppress(OSError):
                 channel.send(Refusal(str(error)))
@@ -172,11 +180,9 @@ class FfnRank:
 
     def _run_session(self, channel: Channel, caller: Caller) -> None:
         assert self._serving is not None and self.identity is not None
-        refuse = functools.partial(self._refuse, channel)
+        refuse = functools.partial(self._refuse, channel, caller)
         lend = functools.partial(self.sharing.lend, channel, self.identity, self._serving[0])
         session = Session(caller, channel, *self._serving, self._stopped, refuse, lend)
-        self._sessions.add(session)
-        try:
+        self._lifeline.guard(channel.socket)
+        with self._callers.in_session(session):
             session.run(SILENT_FOR_TIMEOUTS * self.config.connector_extra_config.peer_timeout_s)
-        finally:
-            self._sessions.remove(session)

@@ -1,15 +1,22 @@
 """Which waiting requests form the next batch. It keeps no clock and touches no tensor."""
 
-from collections import defaultdict
+from collections.abc import Hashable
 from dataclasses import dataclass
 
 from afdserve.exchange.lane.remote import RemoteLane, Request
 from afdserve.experts import MAX_BATCH_REQUESTS
+from afdserve.ffn.pieces import Piece, Pieces
 
 INFINITY = float("inf")
 CATCH_UP_BATCHES = 5
 ACTIVE_FOR_WAITS = 4
 """A lane that has dispatched nothing for this many times the bound is idle, and nobody waits."""
+LONG_TIMES = 4
+"""A request of more than a piece over this gives way to those that are shorter by this factor."""
+DECODING_FOR_S = 1.0
+"""For so long after an answer, a lane is taken to be between two layers or steps."""
+_Key = tuple[int, int | None]
+"""A layer and a micro-batch. Lanes that do not wait have None, and so merge whatever theirs."""
 
 
 @dataclass(slots=True)
@@ -23,10 +30,16 @@ class WaitCounters:
 
 @dataclass(slots=True)
 class _Track:
-    """Where a lane is: the layer of its request, or of the one expected next."""
-
+    tenant: Hashable
+    waits: bool
     layer: int = 0
-    expected_until: float = INFINITY
+    """That of the lane's request, or of the one expected next."""
+    tokens: int = 0
+    """Of its last request."""
+    answered_at: float = -INFINITY
+    """Infinity while it has a request here."""
+    awaited: bool = False
+    """Whether others wait for it while it is active."""
 
 
 @dataclass(slots=True)
@@ -42,54 +55,97 @@ class _Group:
 class Scheduler:
     """Merges requests for one layer, so that the experts' weights are read once for all.
 
-    With `wait_s` above zero (sync mode) a layer is held while an active lane is on its way to
-    it, so lanes that are behind go first, until they have caught up. A lane waits only for the
-    same micro-batch of other ranks. With zero (async mode) the layer that has waited longest
+    Among lanes that wait (sync mode) a layer is held while an active one is on its way to it, so
+    lanes that are behind go first, until they have caught up. A lane waits only for the same
+    micro-batch of other ranks. Among the others (async mode) the layer that has waited longest
     goes at once.
 
     A hold ends once the rank has stood idle for `wait_s`, or CATCH_UP_BATCHES have overtaken it.
     Time in a queue of other ended holds does not count: behind a long queue every hold would
     end, and lanes would never merge to shorten it.
+
+    While another tenant sends short requests, a long one is computed in pieces. After a piece,
+    every request that waited through it is served before the next piece, and no other is.
     """
 
-    def __init__(self, layers: int, max_tokens: int, wait_s: float) -> None:
+    def __init__(self, layers: int, max_tokens: int, wait_s: float, piece_tokens: int) -> None:
         self.counters = WaitCounters()
         self._layers, self._max_tokens, self._wait_s = layers, max_tokens, wait_s
-        self._tracks: defaultdict[RemoteLane, _Track] = defaultdict(_Track)
-        self._groups: dict[tuple[int, int], _Group] = {}
+        self._tracks: dict[RemoteLane, _Track] = {}
+        self._groups: dict[_Key, _Group] = {}
         self._idle_s, self._idle_since = 0.0, INFINITY
         self._caught_up = 0
         """Batches that went without a hold having to end."""
+        self._pieces = Pieces(piece_tokens)
+        self._long: dict[Request, _Key] = {}
+        """The requests in groups that may have to give way, with their groups' keys."""
+        self._owed: set[Request] | None = set()
+        """Those that have waited through a piece. None from its end until the next decision."""
 
-    @property
-    def holds(self) -> bool:
-        """Whether a batch may wait for other lanes."""
-        return self._wait_s > 0
+    def join(self, lane: RemoteLane, tenant: Hashable, *, is_async: bool) -> None:
+        self._tracks[lane] = _Track(tenant, waits=self._wait_s > 0 and not is_async)
+
+    def waits(self, lane: RemoteLane) -> bool:
+        """Whether its batches may be held for other lanes, and theirs for it."""
+        return self._tracks[lane].waits
 
     def _idle_clock(self, now: float) -> float:
         return self._idle_s + max(now - self._idle_since, 0.0)
 
     def add(self, request: Request, now: float) -> None:
         track = self._tracks[request.lane]
-        track.layer, track.expected_until = request.layer, INFINITY
-        key = (request.layer, request.lane.number if self.holds else 0)
+        track.layer, track.answered_at, track.awaited = request.layer, INFINITY, track.waits
+        track.tokens = request.tokens
+        key = (request.layer, request.lane.number if track.waits else None)
         if (group := self._groups.get(key)) is None:
             group = self._groups[key] = _Group([], self._idle_clock(now), self._caught_up)
         group.requests.append(request)
         group.tokens += request.tokens
+        if request.tokens * LONG_TIMES > self._pieces.tokens:
+            self._long[request] = key
+
+    def finished(self, piece: Piece) -> Request | None:
+        """Returns the request, if this was its last piece."""
+        self._pieces.finished()
+        self._owed = None
+        return piece.whole if piece.is_last else None
 
     def answered(self, request: Request, now: float) -> None:
         """Also for a request that skipped this shard, and so was never added."""
-        until = now + ACTIVE_FOR_WAITS * self._wait_s
-        self._tracks[request.lane] = _Track((request.layer + 1) % self._layers, until)
+        track = self._tracks[request.lane]
+        track.layer, track.answered_at = (request.layer + 1) % self._layers, now
+        if not request.tokens:
+            track.awaited, track.tokens = track.waits, 0
 
     def forget(self, lane: RemoteLane) -> None:
         self._tracks.pop(lane, None)
+        self._pieces.forget(lane)
         for key, group in list(self._groups.items()):
-            group.requests = [request for request in group.requests if request.lane is not lane]
-            group.tokens = sum(request.tokens for request in group.requests)
-            if not group.requests:
-                del self._groups[key]
+            self._remove(key, [request for request in group.requests if request.lane is lane])
+
+    def _remove(self, key: _Key, requests: list[Request]) -> None:
+        group = self._groups[key]
+        if len(requests) == len(group.requests):
+            del self._groups[key]
+        else:
+            group.requests = [request for request in group.requests if request not in requests]
+            group.tokens -= sum(request.tokens for request in requests)
+        if self._owed:
+            self._owed.difference_update(requests)
+        for request in requests if self._long else ():
+            self._long.pop(request, None)
+
+    def _give_way(self, now: float) -> None:
+        decoding: dict[Hashable, int] = {}
+        for track in self._tracks.values():
+            if track.answered_at + DECODING_FOR_S > now and track.tokens <= self._pieces.tokens:
+                decoding[track.tenant] = min(track.tokens, decoding.get(track.tenant, track.tokens))
+        for request, key in list(self._long.items()):
+            track, short = self._tracks[request.lane], request.tokens // LONG_TIMES
+            if any(other != track.tenant and tokens <= short for other, tokens in decoding.items()):
+                self._remove(key, [request])
+                self._pieces.add(request)
+                track.awaited = False
 
     def next_batch(self, now: float, *, computing: bool = False) -> list[Request]:
         """Requests for one layer, or none. Groups are kept oldest first, so none starves.
@@ -97,8 +153,14 @@ class Scheduler:
         `computing` says that an earlier batch is still running.
         """
         self._idle_s, self._idle_since = self._idle_clock(now), INFINITY
+        if self._long:
+            self._give_way(now)
+        if self._owed is None:
+            self._owed = {request for group in self._groups.values() for request in group.requests}
+        if self._pieces.ready and not self._owed:
+            return self._pieces.take()
         for key, group in self._groups.items():
-            awaited = self.holds and self._awaits_a_lane(key, group, now)
+            awaited = key[1] is not None and self._awaits_a_lane(key, group, now)
             if (
                 not awaited
                 or self._idle_s - group.since >= self._wait_s
@@ -122,31 +184,31 @@ class Scheduler:
             return INFINITY
         start = now - self._idle_clock(now)
         moments = [start + group.since + self._wait_s for group in self._groups.values()]
-        moments += [t.expected_until for t in self._tracks.values() if t.expected_until > now]
+        active_s = ACTIVE_FOR_WAITS * self._wait_s
+        moments += [at for t in self._tracks.values() if (at := t.answered_at + active_s) > now]
         return max(min(moments) - now, 0.0)
 
-    def _awaits_a_lane(self, key: tuple[int, int], group: _Group, now: float) -> bool:
+    def _awaits_a_lane(self, key: _Key, group: _Group, now: float) -> bool:
         layer, number = key
         here = len(group.requests)
         if group.tokens >= self._max_tokens or here >= min(MAX_BATCH_REQUESTS, len(self._tracks)):
             return False
+        since = now - ACTIVE_FOR_WAITS * self._wait_s
         coming = sum(
-            lane.number == number and track.layer <= layer and track.expected_until > now
+            lane.number == number and track.layer <= layer and track.answered_at > since
             for lane, track in self._tracks.items()
+            if track.awaited
         )
         return coming > here
 
-    def _take(self, key: tuple[int, int], group: _Group) -> list[Request]:
+    def _take(self, key: _Key, group: _Group) -> list[Request]:
         count, tokens = 0, 0
         for request in group.requests[:MAX_BATCH_REQUESTS]:
             if count and tokens + request.tokens > self._max_tokens:
                 break
             count, tokens = count + 1, tokens + request.tokens
-        batch, group.requests = group.requests[:count], group.requests[count:]
-        group.tokens -= tokens
-        group.held_since = None
-        if not group.requests:
-            del self._groups[key]
+        batch, group.held_since = group.requests[:count], None
+        self._remove(key, batch)
         # From here on the batch is ahead of this layer, and later arrivals need not wait for it.
         following = (key[0] + 1) % self._layers
         for request in batch:

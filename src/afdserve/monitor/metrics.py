@@ -23,7 +23,22 @@ FFN_COUNTERS = {
     "wait_timeouts": "Held batches that went without a lane they waited for.",
     "wait_seconds": "Time for which batches were held.",
 }
-FFN_GAUGES = {"lanes": "Lanes attached.", "lane_bytes": "Memory counted against max_lane_mib."}
+FFN_GAUGES = {
+    "lanes": "Lanes attached.",
+    "lane_bytes": "Memory of the attached lanes, which counts against max_lane_mib.",
+    "resting_bytes": "Memory of departed lanes that is not free yet, which counts too.",
+}
+TENANT_COUNTERS = {
+    "requests": "Requests answered for a tenant.",
+    "tokens": "Tokens computed for a tenant, over all layers.",
+    "compute_seconds": "A tenant's share, by tokens, of the time for which the experts computed.",
+    "answer_seconds": "Time from seeing a tenant's request to answering it, summed over requests.",
+}
+LABELS = {
+    "ffn": ["rank", "shard"],
+    "ffn_tenant": ["rank", "tenant"],
+    "attention": ["rank", "server", "tenant"],
+}
 ATTENTION_COUNTERS = {
     "steps": "Forward passes.",
     "graph_steps": "Steps that replayed a graph.",
@@ -43,7 +58,7 @@ def _families(
     fields: dict[str, str],
     entries: list[Entry],
 ) -> Iterator[Metric]:
-    labels = ["rank", "shard"] if role == "ffn" else ["rank", "server"]
+    labels = LABELS[role]
     for field, text in fields.items():
         family = kind(f"afd_{role}_{field}", text, labels=labels)
         for entry in entries:
@@ -60,6 +75,12 @@ def ffn_metrics(status: Status) -> Iterator[Metric]:
     live = [entry for entry in status.of("ffn") if entry["state"] != "down"]
     yield from _families(CounterMetricFamily, "ffn", FFN_COUNTERS, live)
     yield from _families(GaugeMetricFamily, "ffn", FFN_GAUGES, live)
+    tenants = [
+        {"rank": entry["rank"], "tenant": name, **usage}
+        for entry in live
+        for name, usage in entry["tenants"].items()
+    ]
+    yield from _families(CounterMetricFamily, "ffn_tenant", TENANT_COUNTERS, tenants)
     sizes = HistogramMetricFamily("afd_ffn_batch_tokens", "Batch sizes.", labels=["rank", "shard"])
     load = CounterMetricFamily(
         "afd_ffn_expert_tokens", "Tokens for an expert, over all layers.", labels=["rank", "expert"]
@@ -79,10 +100,10 @@ def ffn_metrics(status: Status) -> Iterator[Metric]:
 
 def attention_metrics(status: Status, server: str) -> Iterator[Metric]:
     """What one attention server adds to vLLM's metrics."""
-    own = [entry for entry in status.of("attention") if entry["server"] == server]
-    yield from _families(CounterMetricFamily, "attention", ATTENTION_COUNTERS, own)
-    text = "Shards that no FFN rank serves. Requests wait while this is above 0."
-    yield GaugeMetricFamily("afd_attention_unserved_shards", text, len(status.unserved_shards))
+    own = status.of_server(server)
+    yield from _families(CounterMetricFamily, "attention", ATTENTION_COUNTERS, own.of("attention"))
+    text = "Shards that this server cannot reach. Requests wait while this is above 0."
+    yield GaugeMetricFamily("afd_attention_unserved_shards", text, len(own.unserved_shards))
 
 
 class Scrape(Collector):

@@ -1,17 +1,20 @@
-"""The state of a deployment, as its FFN ranks know it. There is no other place to ask."""
+"""The state of a deployment, as its FFN ranks know it."""
 
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
-from afdserve.config import AfdConfig
+from afdserve.attention.addresses import resolve
+from afdserve.config import AfdConfig, Endpoint
 from afdserve.errors import AfdError
+from afdserve.exchange.control.fields import printable
 from afdserve.exchange.control.handshake import HANDSHAKE_TIMEOUT_S, dial
 from afdserve.exchange.control.messages import BATCH_TOKEN_BOUNDS as BATCH_TOKEN_BOUNDS
 from afdserve.exchange.control.messages import SERVER_ID as SERVER_ID
 from afdserve.exchange.control.messages import Report
 
 STATUS_VERSION = 1
+MAX_WITNESSES = 3
 Entry = dict[str, Any]
 
 
@@ -23,10 +26,31 @@ class Status(NamedTuple):
 
     @property
     def unserved_shards(self) -> list[int]:
+        """Those with no ready FFN rank, and those that a ready attention rank cannot use."""
+        return sorted(self.problems())
+
+    def problems(self) -> dict[int, list[str]]:
+        """For each shard that is not served, what attention ranks say of it."""
         ffn = self.of("ffn")
-        shards = max(entry["shards"] or 1 for entry in ffn)
+        shards = max((entry["shards"] or 1 for entry in ffn), default=0)
         served = {entry["shard"] for entry in ffn if entry["state"] == "ready"}
-        return [shard for shard in range(shards) if shard not in served]
+        found: dict[int, list[str]] = {shard: [] for shard in range(shards) if shard not in served}
+        for entry in self.of("attention"):
+            for lack in entry["unserved"] if entry["state"] == "ready" else ():
+                who = f"Attention rank {entry['rank']} of {entry['tenant']!r}"
+                found.setdefault(lack["shard"], []).append(f"{who} cannot use {lack['problem']}.")
+        return found
+
+    def explain(self) -> list[str]:
+        """A line for each shard that is not served."""
+        return [
+            printable(" ".join([f"Shard {shard} is not served.", *said[:MAX_WITNESSES]]))
+            for shard, said in sorted(self.problems().items())
+        ]
+
+    def of_server(self, server: str) -> "Status":
+        """Without the attention ranks of other servers."""
+        return Status([entry for entry in self.ranks if entry.get("server", server) == server])
 
     def as_json(self) -> dict[str, Any]:
         return {"version": STATUS_VERSION, "ranks": self.ranks}
@@ -34,7 +58,10 @@ class Status(NamedTuple):
 
 def ask_rank(config: AfdConfig, rank: int) -> list[Entry]:
     """The FFN rank's entry, then those of its attention ranks."""
-    endpoint = config.endpoint(rank)
+    return _ask(config.endpoint(rank), rank)
+
+
+def _ask(endpoint: Endpoint, rank: int) -> list[Entry]:
     try:
         channel, _ = dial(endpoint)
         try:
@@ -55,25 +82,33 @@ def ask_ranks(config: AfdConfig, ranks: Iterable[int]) -> list[list[Entry]]:
         return list(pool.map(lambda rank: ask_rank(config, rank), ranks))
 
 
+def _ask_replicas(config: AfdConfig, ranks: Iterable[int]) -> list[list[Entry]]:
+    """A name with several addresses gives a reply for each."""
+    listed = {rank: config.endpoint(rank) for rank in ranks}
+    with ThreadPoolExecutor(16) as pool:
+        asked = [
+            (listed[rank]._replace(host=host), rank)
+            for rank, hosts in zip(listed, pool.map(resolve, listed.values()), strict=True)
+            for host in (hosts if hosts[1:] else [listed[rank].host])
+        ]
+        return list(pool.map(lambda whom: _ask(*whom), asked))
+
+
 def read_status(config: AfdConfig) -> Status:
     """Without `ffn_endpoints`, the ranks are on consecutive ports, and say how many they are."""
-    replies = ask_ranks(config, range(len(config.endpoints())))
+    replies = _ask_replicas(config, range(asked := len(config.endpoints())))
     if not config.ffn_endpoints:
         if len(replies) == 1 and replies[0][0]["state"] == "down" and config.port < 65535:
             neighbour = ask_rank(config, 1)
             if neighbour[0]["state"] != "down" and neighbour[0]["rank"] == 1:
-                replies.append(neighbour)
+                replies, asked = [*replies, neighbour], 2
         total = max(reply[0].get("ffn_ranks", 0) for reply in replies)
-        replies += ask_ranks(config, range(len(replies), total))
+        replies += _ask_replicas(config, range(asked, total))
     return merge(replies)
 
 
 def merge(replies: list[list[Entry]]) -> Status:
-    """An attention rank appears once: as last heard of, with its longest wait for any shard."""
-    attention: dict[tuple[int, str, int], Entry] = {}
-    for entry in (entry for reply in replies for entry in reply[1:]):
-        key = (entry["rank"], entry["host"], entry["pid"])
-        both = entry, attention.get(key, entry)
-        waited = max(one["answer_seconds"] for one in both)
-        attention[key] = {**max(both, key=lambda one: one["steps"]), "answer_seconds": waited}
+    """An attention rank appears once, as last heard of."""
+    heard = sorted((x for reply in replies for x in reply[1:]), key=lambda x: x["uptime_seconds"])
+    attention = {(x["rank"], x["host"], x["pid"], x["server"]): x for x in heard}
     return Status([attention[key] for key in sorted(attention)] + [reply[0] for reply in replies])

@@ -1,6 +1,7 @@
 """`afd status` for people."""
 
 import time
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from typing import NoReturn
 
@@ -10,26 +11,41 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
+from afdserve.exchange.control.fields import printable
 from afdserve.monitor.status import Entry, Status
 
 COLUMNS = {
     "attention": (
-        "rank", "host", "pid", "state", "transports", "steps", "graph_steps", "split_steps",
+        "rank", "tenant", "host", "pid", "state", "transports", "steps", "graph_steps",
+        "split_steps",
     ),
     "ffn": ("rank", "endpoint", "pid", "state", "shard", "mode", "requests", "batches", "tokens"),
+    "tenant": ("tenant", "lanes", "requests", "tokens", "compute_seconds", "answer_seconds"),
 }  # fmt: skip
-TITLES = {"attention": "Attention ranks", "ffn": "FFN ranks"}
+TITLES = {"attention": "Attention ranks", "ffn": "FFN ranks", "tenant": "Tenants"}
+WINDOW_S = 1.0
+"""The time over which the slow side is judged."""
 
 
 def _cell(value: object) -> str:
-    return "-" if value is None else ", ".join(value) if isinstance(value, list) else str(value)
+    if isinstance(value, float):
+        return f"{value:.2f}"
+    text = "-" if value is None else ", ".join(value) if isinstance(value, list) else str(value)
+    return printable(text)
 
 
-def slow_side(status: Status, earlier: Status | None = None) -> str:
-    """Compares the two halves of a layer's round trip, since `earlier` or since the start."""
-    before = {
-        (entry["endpoint"], entry["pid"]): entry for entry in (earlier or Status([])).of("ffn")
-    }
+def _tenants(status: Status) -> list[Entry]:
+    """Each one's figures, summed over the FFN ranks."""
+    totals: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    for entry in status.of("ffn"):
+        for name, usage in entry.get("tenants", {}).items():
+            totals[name].update(usage)
+    return [{"tenant": name, **totals[name]} for name in sorted(totals)]
+
+
+def slow_side(status: Status, earlier: Status) -> str:
+    """Compares the two halves of a layer's round trip, since `earlier`."""
+    before = {(entry["endpoint"], entry["pid"]): entry for entry in earlier.of("ffn")}
 
     def gained(entry: Entry, field: str) -> float:
         was = before.get((entry["endpoint"], entry["pid"]), {})
@@ -56,13 +72,15 @@ def _picks(entry: Entry) -> str:
     return f"Picks of attention rank {entry['rank']}: {shares}."
 
 
-def render(status: Status, earlier: Status | None = None) -> Group:
+def render(status: Status, earlier: Status) -> Group:
     parts: list[Table | Text] = []
     for role, columns in COLUMNS.items():
         headers = (column.replace("_", " ") for column in columns)
         table = Table(*headers, title=TITLES[role], title_justify="left", box=box.SIMPLE_HEAD)
+        for column in table.columns:
+            column.overflow = "fold"
         table.collapse_padding, table.show_edge = True, False
-        for entry in status.of(role):
+        for entry in _tenants(status) if role == "tenant" else status.of(role):
             table.add_row(*(Text(_cell(entry[column])) for column in columns))
         if table.rows:
             parts += [table, Text()]
@@ -72,19 +90,19 @@ def render(status: Status, earlier: Status | None = None) -> Group:
         for entry in status.of("ffn")
         if entry["state"] == "down"
     ]
-    unserved = ", ".join(map(str, status.unserved_shards))
-    lines.append(f"Shards not served: {unserved}." if unserved else "Every shard is served.")
-    return Group(*parts, *map(Text, [*lines, slow_side(status, earlier)]))
+    lines += status.explain() or ["Every shard is served."]
+    lines.append(slow_side(status, earlier))
+    return Group(*parts, *(Text(printable(line)) for line in lines))
 
 
-def print_status(status: Status) -> None:
-    Console().print(render(status))
+def print_status(status: Status, earlier: Status | None = None) -> None:
+    Console().print(render(status, earlier or status))
 
 
 def watch_status(read: Callable[[], Status]) -> NoReturn:
     status = read()
-    with Live(render(status), auto_refresh=False) as live:
+    with Live(auto_refresh=False) as live:
         while True:
-            time.sleep(1.0)
+            time.sleep(WINDOW_S)
             earlier, status = status, read()
             live.update(render(status, earlier), refresh=True)

@@ -80,7 +80,8 @@ class Challenge(Message):
 
 
 class Hello(Message):
-    """`caller` and `identity` are None when only the status is wanted."""
+    """`caller` and `identity` are None when only the status is wanted. An attention rank that
+    cannot use this FFN rank gives no identity, and sends one Heartbeat for the status to show."""
 
     nonce: bytes
     proof: bytes
@@ -94,6 +95,7 @@ class Welcome(Message):
     shard: Shard
     shards: Annotated[int, msgspec.Meta(ge=1, le=MAX_FFN_RANKS)]
     mode: Name
+    """For this caller."""
     backend: Name
     device_id: Name
     """The UUID of its GPU, or empty if it is on none."""
