@@ -12,7 +12,7 @@ import torch
 from afdserve.backends import backend_of
 from afdserve.bench import workload
 from afdserve.bench.child import run_child
-from afdserve.bench.experts import CALLS, KernelComparison
+from afdserve.bench.experts import CALLS, Kernel, KernelComparison
 from afdserve.config import EXTRA, parse_config
 from afdserve.errors import ConfigError
 from afdserve.exchange.control.messages import Identity
@@ -87,7 +87,7 @@ def run(
         hidden, ids, weights = (torch.cat(parts) for parts in zip(*sent, strict=True))
         places = ids.clamp(max=held)
         # The peer takes no picks of other shards.
-        kernels = [comparison.ours, comparison.peer][: 1 if args.shards > 1 else 2]
+        kernels: list[Kernel] = [comparison.ours] + [comparison.peer] * (args.shards == 1)
         ours, *peer = comparison.seconds(kernels, [(hidden, places, weights)] * CALLS)
         others = {f"{comparison.peer_name}_us": 1e6 * seconds for seconds in peer}
         own = ids[ids < held]
