@@ -37,7 +37,7 @@ def test_an_ffn_rank_that_was_given_the_cpu_gets_it(value, then, monkeypatch):
     monkeypatch.setattr(ffn, "_serve", lambda *_: None)
     monkeypatch.setattr(ffn.signal, "signal", lambda *_: None)
     monkeypatch.setattr(os, "_exit", lambda status: None)
-    ffn.run_ffn_rank(parse_config({}), 0, "cpu", None, [])
+    ffn.run_ffn_rank(parse_config({}), 0, "cpu", None, ["s3://bucket/model"])
     assert os.environ["AFD_FORCE_CPU"] == then
 
 

@@ -10,32 +10,12 @@ import pytest
 
 from afdserve import cli
 from afdserve.backends import devices
-from afdserve.backends.devices import Accelerators
 from afdserve.config import parse_config
+from afdserve.errors import ConfigError
 from afdserve.launch import ffn, serve
 from afdserve.vllm_plugin.command_lines import AFD, ffn_host_command, plugin_environment
+from tests.cli.conftest import settings, value
 from tests.toy import Deployment, assert_answers, free_ports
-
-
-@pytest.fixture
-def plan(monkeypatch):
-    def planned(line, gpus=0):
-        found, plans = Accelerators("gpu" if gpus else "cpu", gpus), []
-        monkeypatch.setattr(devices, "find_accelerators", lambda: found)
-        monkeypatch.setattr(serve, "serve", lambda deployment: plans.append(deployment) or 0)
-        words = ["serve", "M", *line.split()] if isinstance(line, str) else line
-        assert cli.main(words) == 0
-        return plans[0]
-
-    return planned
-
-
-def value(launch, flag):
-    return launch.command[launch.command.index(flag) + 1]
-
-
-def settings(launch):
-    return parse_config(json.loads(value(launch, "--additional-config"))["afd"])
 
 
 def test_the_default_is_1a1f_on_loopback_and_the_cpu(plan):
@@ -53,6 +33,7 @@ def test_the_default_is_1a1f_on_loopback_and_the_cpu(plan):
         ("--attention-devices 2, 3 --ffn-devices 0 , 1", 4, (2, 3), (0, 1)),
         ("--attention 2 --ffn-devices 0", 3, (1, 2), (0,)),
         ("--ffn 2 --ffn-devices cpu", 1, (0,), ("cpu", "cpu")),
+        ("-dp 4 --data-parallel-rank 2", 2, (0,), (1,)),
         ("--ffn 1 --ffn-replicas 2", 4, (0,), (1, 2)),
     ],
 )
@@ -103,13 +84,39 @@ def test_an_ffn_launch_line_starts_a_rank_for_each_dp_tp_device(plan):
     written += ["--additional-config", json.dumps({"afd": afd})]
     args = argparse.Namespace(
         model_tag="M", host=None, port=9000, data_parallel_size=2, tensor_parallel_size=2,
-        data_parallel_size_local=None, device_ids=None, additional_config={"afd": afd},
+        data_parallel_size_local=None, device_ids=None, nnodes=1, additional_config={"afd": afd},
     )  # fmt: skip
     deployment = plan(ffn_host_command(args, parse_config(afd), written)[len(AFD) :], gpus=4)
     assert deployment.attention is None and deployment.ffn_http.port == 9000
     assert [value(x, "--device") for x in deployment.ffn.values()] == ["0", "1", "2", "3"]
     assert settings(deployment.ffn[3]).num_ffn_ranks == 4
     assert value(deployment.ffn[3], "--dtype") == "half"
+
+
+@pytest.mark.parametrize(
+    ("spread", "ranks"),
+    [
+        ({"nnodes": 2, "node_rank": 1}, [4, 5, 6, 7]),
+        ({"nnodes": 1, "data_parallel_size_local": 1, "data_parallel_start_rank": 3}, [6, 7]),
+    ],
+)
+def test_an_ffn_launch_line_for_several_hosts_starts_this_hosts_part(plan, spread, ranks):
+    afd = {"role": "ffn"}
+    args = argparse.Namespace(
+        model_tag="M", port=8000, data_parallel_size=4, tensor_parallel_size=2, device_ids=None,
+        additional_config={"afd": afd}, **spread,
+    )  # fmt: skip
+    written = ["M", "--nnodes", str(args.nnodes)]
+    deployment = plan(ffn_host_command(args, parse_config(afd), written)[len(AFD) :], gpus=4)
+    assert list(deployment.ffn) == ranks and deployment.config.num_ffn_ranks == 8
+
+
+def test_ranks_that_span_hosts_need_their_list(refusal, monkeypatch):
+    def not_here(endpoint, flag):
+        raise ConfigError("Cannot listen.")
+
+    monkeypatch.setattr(serve, "check_free", not_here)
+    assert "the list ffn_endpoints" in refusal("serve M --attention 0 --ffn 4 --ffn-ranks 2-3")
 
 
 def test_other_plugins_stay_switched_on():
@@ -135,7 +142,11 @@ def test_other_plugins_stay_switched_on():
         ("serve --dtype half M", "model before any flag"),
         ("serve M --additional-config.afd.async true", "without dots"),
         ("serve M --device-ids=2,3", "Use --attention-devices"),
-        ("serve M --config flags.yaml", "settings as flags"),
+        ("serve M --enable-eplb", "--enable-eplb cannot work"),
+        ("ffn M -pp 2", "--pipeline-parallel-size above 1"),
+        ("serve M --dtpye half", "did you mean --dtype?"),
+        ("serve M -tp 16 --nnodes 2", "does not take --nnodes"),
+        ("serve M -dp 2 -tp 8 -n=2", "does not take --nnodes"),
         ("serve M --attention-devices cpu,cpu,cpu -tp 2", "--attention counts"),
         ("serve M --uds api.sock", "Use --host and --port"),
         ("serve M -dp 2 --data_parallel_size_local 0", "no attention rank"),
@@ -147,10 +158,8 @@ def test_other_plugins_stay_switched_on():
         ("status --jsno", "See `afd status --help`"),
     ],
 )
-def test_mistakes_end_with_one_line(capsys, line, complaint):
-    assert cli.main(line.split()) == 2
-    (error,) = [text for text in capsys.readouterr().err.splitlines() if "[afd]" not in text]
-    assert error.startswith("afd: error: ") and complaint in error
+def test_mistakes_end_with_one_line(refusal, line, complaint):
+    assert complaint in refusal(line)
 
 
 @pytest.mark.parametrize(("taken", "flag"), [(0, "--port"), (2, "--afd-port")])
@@ -168,7 +177,7 @@ def test_status_exits_0_only_when_every_shard_is_served(capsys):
         assert cli.main(line) == 1
         d.ffn(1)
         assert cli.main(line) == 1
-        assert "Shards not served: 0." in capsys.readouterr().out
+        assert "Shard 0 is not served." in capsys.readouterr().out
         d.ffn(0)
         assert_answers(d.attention(), 5)
         assert cli.main([*line, "--json"]) == 0
@@ -212,13 +221,8 @@ def test_one_rank_counts_the_shards_as_afd_serve_does(plan, monkeypatch):
     assert configs[0].num_ffn_ranks == plan(endpoints).config.num_ffn_ranks == 2
 
 
-@pytest.mark.parametrize("command", ["serve", "ffn"])
-def test_a_folder_that_is_no_model_is_refused_before_anything_starts(capsys, tmp_path, command):
-    def complaint(folder):
-        assert cli.main([command, str(folder)]) == 2
-        return capsys.readouterr().err
-
-    assert "does not exist" in complaint(tmp_path / "absent")
-    assert "has no config.json" in complaint(tmp_path)
-    (tmp_path / "config.json").write_text("{")
-    assert "Cannot read" in complaint(tmp_path)
+def test_ports_are_checked_where_the_ranks_bind(refusal):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        line = f"serve M --attention 0 --ffn-endpoints pool:{port} --afd-bind-host 127.0.0.1"
+        assert f"Port {port} on 127.0.0.1 is in use" in refusal(line)

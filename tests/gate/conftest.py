@@ -8,8 +8,11 @@ import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import numpy
 import psutil
 import pytest
+from huggingface_hub import constants
+from safetensors.numpy import save_file
 
 from tests.e2e.settings import ROOT, VARIABLES
 
@@ -30,6 +33,7 @@ def clean_environment(monkeypatch, tmp_path):
     for name in (*VARIABLES, "HF_TOKEN", "CUDA_VISIBLE_DEVICES", "ASCEND_RT_VISIBLE_DEVICES"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     monkeypatch.setenv("HF_HOME", str(tmp_path / "hub"))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
 
@@ -78,7 +82,7 @@ def model_dir(tmp_path):
     folder = tmp_path / "model"
     folder.mkdir()
     (folder / "config.json").write_text('{"num_experts": 8}')
-    (folder / "model.safetensors").write_bytes(bytes(1000))
+    save_file({"w": numpy.zeros(250, "float32")}, folder / "model.safetensors")
     return folder
 
 

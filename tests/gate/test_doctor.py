@@ -13,6 +13,7 @@ from afdserve.backends.hardware import Hardware
 from afdserve.cli import doctor as doctor_command
 from afdserve.doctor import GIB, Needs, sources
 from afdserve.errors import ConfigError
+from afdserve.launch.checkpoint import Checkpoint
 from afdserve.ports import free_ports
 
 
@@ -24,13 +25,12 @@ def two_gpus(monkeypatch):
 
 @pytest.fixture
 def hub(serve, monkeypatch):
-    """A hub with one model of 60 GiB and no data set. Its value is the paths asked for."""
+    """A hub with no data set. Its value is the paths asked for."""
     asked = []
 
     def answer(path, body):
         asked.append(path)
-        files = [{"rfilename": f"{n}.safetensors", "size": 30 * GIB} for n in range(2)]
-        return (200, {"siblings": files}) if path.startswith("/api/models/a/big?") else (404, {})
+        return 404, {}
 
     monkeypatch.setenv("HF_ENDPOINT", serve(answer) + "/")
     monkeypatch.delenv("HF_HUB_OFFLINE")
@@ -65,16 +65,20 @@ def test_all_problems_are_listed_at_once_with_their_fixes(two_gpus, monkeypatch,
     assert [subject for subject, fix in fixes.items() if fix not in found[subject]] == []
 
 
-def test_memory_is_judged_from_the_weights_before_they_are_downloaded(two_gpus, hub):
+def test_memory_is_judged_from_the_weights_before_they_are_downloaded(
+    two_gpus, monkeypatch, tmp_path
+):
+    listed = Checkpoint("a/big", tmp_path, weights={"a": 30 * GIB, "b": 30 * GIB}, hub=object())
+    monkeypatch.setattr(doctor, "read_checkpoint", lambda model: listed)
     assert problems("gpu", [0], [0, 1], [0, 1], model="a/big") == {}
     assert "Device 1 needs at least 55.0" in problems("gpu", [0], [1], model="a/big")["memory"]
     assert "at least 61.0" in problems("gpu", unsplit=[0], model="a/big")["memory"]
     assert "memory" in problems("gpu", [0], [0, 1], model="a/big", dtype="float32")
 
 
-def test_a_hub_that_answers_may_still_lack_the_model_and_the_data(hub):
-    found = problems("cpu", model="a/typo", gsm8k_samples=7)
-    assert "404" in found["model"] and "404" in found["data"] and "HF_ENDPOINT" not in found
+def test_a_hub_that_answers_may_still_lack_the_data(hub):
+    found = problems("cpu", gsm8k_samples=7)
+    assert "404" in found["data"] and "HF_ENDPOINT" not in found
 
 
 def test_the_hub_is_left_alone_when_nothing_needs_it(hub, model_dir, monkeypatch):
@@ -97,22 +101,24 @@ def test_an_unreachable_endpoint_is_a_problem_even_with_local_files(
 def test_a_checkpoint_that_lacks_a_shard_is_not_a_model(model_dir):
     index = {"weight_map": {"a": "model.safetensors", "b": "second.safetensors"}}
     (model_dir / "model.safetensors.index.json").write_text(json.dumps(index))
-    assert "all its weights" in problems("cpu", model=str(model_dir))["model"]
+    assert "second.safetensors is missing" in problems("cpu", model=str(model_dir))["model"]
 
 
 def test_a_dense_or_damaged_config_and_a_port_wanted_twice_are_found(model_dir):
     (model_dir / "config.json").write_text('{"hidden_size": 64}')
-    findings = doctor.examine(Needs("cpu", model=str(model_dir)))
-    assert [x.level for x in findings if "names no experts" in x.text] == ["warning"]
+    assert "names no experts" in problems("cpu", model=str(model_dir))["model"]
     (model_dir / "config.json").write_text("{")
     port = free_ports()
     found = problems("cpu", model=str(model_dir), ports=[(port, "--port"), (port, "--afd-port")])
     assert "Cannot read" in found["model"] and "both want" in found["ports"]
 
 
-def test_shards_without_their_index_are_not_a_model(model_dir):
-    (model_dir / "model.safetensors").rename(model_dir / "model-00001-of-00002.safetensors")
-    assert doctor.local_model(str(model_dir)) is None
+def test_what_afd_serve_would_refuse_is_a_problem(two_gpus, model_dir):
+    config = {"num_experts": 2, "quantization_config": {"quant_method": "bitsandbytes"}}
+    (model_dir / "config.json").write_text(json.dumps(config))
+    assert problems("gpu", [0], [1], model=str(model_dir)) == {}
+    assert "bitsandbytes" in problems("gpu", [0], ["cpu"], model=str(model_dir))["model"]
+    assert "2 experts" in problems("gpu", [0], [1, 1, 1], model=str(model_dir))["model"]
 
 
 def test_too_few_samples_and_a_missing_file_are_problems(gsm8k_dir):

@@ -8,10 +8,13 @@ from typing import NamedTuple
 
 import psutil
 
+from afdserve.backends.limits import usable_cores
 from afdserve.config import CPU, Device
 from afdserve.errors import ConfigError
 
 VISIBLE_DEVICES = {"gpu": "CUDA_VISIBLE_DEVICES", "npu": "ASCEND_RT_VISIBLE_DEVICES"}
+DEVICE_ORDER = "CUDA_DEVICE_ORDER"
+DRIVER_NODE = Path("/dev/nvidiactl")
 START_METHOD = "VLLM_WORKER_MULTIPROC_METHOD"
 FORCE_CPU = "AFD_FORCE_CPU"
 """Set in a rank's environment to run it on the CPU even where there is an accelerator."""
@@ -45,8 +48,14 @@ def _gpu_count() -> int:
         return 0
     try:
         pynvml.nvmlInit()
-    except pynvml.NVMLError:
-        return 0
+    except pynvml.NVMLError as error:
+        if not DRIVER_NODE.exists():
+            return 0
+        raise ConfigError(
+            f"This host has an NVIDIA GPU ({DRIVER_NODE}), but NVML fails: {error}. Put the "
+            "driver's own libraries on LD_LIBRARY_PATH (on GKE, /usr/local/nvidia/lib64), or set "
+            f"{FORCE_CPU}=1 to do without the GPU."
+        ) from None
     try:
         return int(pynvml.nvmlDeviceGetCount())
     finally:
@@ -57,17 +66,37 @@ def _npu_count() -> int:
     return len(list(Path("/dev").glob("davinci[0-9]*"))) if find_spec("torch_npu") else 0
 
 
+def listed_devices(backend: str) -> list[str] | None:
+    """The visible devices by their names on the host, or None if all are visible."""
+    if (visible := os.environ.get(VISIBLE_DEVICES[backend])) is None:
+        return None
+    return [name for item in visible.split(",") if (name := item.strip()) not in ("", "-1")]
+
+
 def find_accelerators() -> Accelerators:
     if forced_cpu():
         return Accelerators(CPU, 0)
     for backend, installed in (("gpu", _gpu_count), ("npu", _npu_count)):
-        count = installed()
-        visible = os.environ.get(VISIBLE_DEVICES[backend])
-        if count and visible is not None:
-            count = sum(item.strip() not in ("", "-1") for item in visible.split(","))
-        if count:
-            return Accelerators(backend, count)
+        listed = listed_devices(backend)
+        if listed != [] and (count := installed()):
+            return Accelerators(backend, len(listed) if listed else count)
     return Accelerators(CPU, 0)
+
+
+def bus_order() -> dict[str, str]:
+    """CUDA counts the fastest card first, while NVML, and so vLLM's queries, go by the bus."""
+    return {DEVICE_ORDER: os.environ.get(DEVICE_ORDER, "PCI_BUS_ID")}
+
+
+def own_card_first(device: int, found: Accelerators) -> dict[str, str]:
+    """What makes GPU `device` a process's first, by which vLLM chooses kernels.
+
+    Its peers stay visible. This is empty where nothing need move.
+    """
+    if found.backend != "gpu" or device == 0:
+        return {}
+    cards = listed_devices("gpu") or list(map(str, range(found.count)))
+    return {VISIBLE_DEVICES["gpu"]: ",".join([cards.pop(device), *cards])}
 
 
 def accelerators_among(devices: Iterable[Device]) -> list[int]:
@@ -94,6 +123,8 @@ def nccl_on_one_card(role: str) -> dict[str, str]:
 def cpu_tuning() -> dict[str, str]:
     """Variables that torch reads as it is imported, less those that the user has set."""
     tuning = {"THP_MEM_ALLOC_ENABLE": "1"}
+    if (usable := usable_cores()) < len(os.sched_getaffinity(0)):  # torch knows no quota.
+        tuning["OMP_NUM_THREADS"] = str(min(usable, psutil.cpu_count(logical=False) or usable))
     if "OMP_WAIT_POLICY" not in os.environ:
         tuning["GOMP_SPINCOUNT"] = "10000"  # Ranks take turns, so an idle team must soon sleep.
     return {name: value for name, value in tuning.items() if name not in os.environ}
@@ -102,7 +133,7 @@ def cpu_tuning() -> dict[str, str]:
 def _beside_an_engine(ranks: int) -> dict[str, str]:
     """An eighth of the cores is left to the engine and its API server, since one preempted thread
     holds up the whole team. The team stays awake between layers."""
-    usable = len(os.sched_getaffinity(0))
+    usable = usable_cores()
     cores = min(usable - max(usable // 8, 2), psutil.cpu_count(logical=False) or usable)
     tuning = {"OMP_NUM_THREADS": str(max(cores // ranks, 1))}
     if "OMP_WAIT_POLICY" not in os.environ:

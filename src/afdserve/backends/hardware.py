@@ -14,7 +14,8 @@ from typing import NamedTuple
 import psutil
 
 from afdserve import __version__
-from afdserve.backends.devices import VISIBLE_DEVICES, Accelerators
+from afdserve.backends.devices import Accelerators
+from afdserve.backends.limits import memory_quota
 from afdserve.config import CPU, Device
 
 UNKNOWN = "unknown"
@@ -37,7 +38,9 @@ def installed(*distributions: str) -> str | None:
 
 def _search(paths: Sequence[Path], pattern: str) -> str:
     for path in paths:
-        if path.is_file() and (found := re.search(pattern, path.read_text(), re.MULTILINE)):
+        if path.is_file() and (
+            found := re.search(pattern, path.read_text("latin-1"), re.MULTILINE)
+        ):
             return found[1]
     return UNKNOWN
 
@@ -64,19 +67,12 @@ def versions(backend: str) -> dict[str, str]:
 def _gpu(index: int) -> Hardware:
     import pynvml
 
-    visible = os.environ.get(VISIBLE_DEVICES["gpu"])
-    physical = visible.split(",")[index].strip() if visible else str(index)
+    from afdserve.backends.nvml import cards
+
     try:
-        pynvml.nvmlInit()
-        try:
-            if physical.isdecimal():
-                handle = pynvml.nvmlDeviceGetHandleByIndex(int(physical))
-            else:
-                handle = pynvml.nvmlDeviceGetHandleByUUID(physical)
-            free = int(pynvml.nvmlDeviceGetMemoryInfo(handle).free)
-            return Hardware(str(pynvml.nvmlDeviceGetName(handle)), free)
-        finally:
-            pynvml.nvmlShutdown()
+        with cards(index) as (card,):
+            free = int(pynvml.nvmlDeviceGetMemoryInfo(card).free)
+            return Hardware(str(pynvml.nvmlDeviceGetName(card)), free)
     except pynvml.NVMLError:
         return Hardware("NVIDIA GPU", None)
 
@@ -98,7 +94,8 @@ def hardware(device: Device, found: Accelerators) -> Hardware:
     if device == CPU:
         name = _search([Path("/proc/cpuinfo")], r"^model name\s*: (.+)")
         name = platform.machine() if name == UNKNOWN else name
-        return Hardware(f"{name}, {os.cpu_count()} cores", psutil.virtual_memory().available)
+        free = min(psutil.virtual_memory().available, memory_quota())
+        return Hardware(f"{name}, {os.cpu_count()} cores", free)
     if int(device) >= found.count:
         return Hardware("absent", None)
     return _gpu(int(device)) if found.backend == "gpu" else _npu(int(device))

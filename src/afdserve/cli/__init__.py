@@ -1,17 +1,20 @@
 """The `afd` command. It imports torch and vLLM only to become a rank or to measure one."""
 
 import argparse
+import io
+import os
+import signal
 import sys
 from typing import Any, NoReturn
 
 from afdserve import __version__
 from afdserve.cli import bench, doctor, ffn, plan, serve, status
+from afdserve.cli.config_file import expand_config
 from afdserve.errors import AfdError, ConfigError, report
-from afdserve.vllm_plugin.command_lines import SETTING_FLAGS
+from afdserve.vllm_plugin.command_lines import LIST_FLAGS, SETTING_FLAGS  # noqa: F401
 
 COMMANDS = (serve, ffn, status, doctor, plan, bench)
 """Each has HELP, EPILOG, and `add_arguments`, which sets the defaults `run` and `passes_flags`."""
-LIST_FLAGS = [flag for flag, (_, metavar, _) in SETTING_FLAGS.items() if metavar == "LIST"]
 
 
 class Parser(argparse.ArgumentParser):
@@ -54,10 +57,11 @@ def _with_bench_model(arguments: list[str]) -> list[str]:
     return arguments
 
 
-def main(arguments: list[str] | None = None) -> int:
+def _run(written: list[str]) -> int:
     try:
         parser = build_parser()
-        written = sys.argv[1:] if arguments is None else arguments
+        if written[:1] in (["serve"], ["ffn"]):
+            written = [written[0], *expand_config(written[1:])]
         args, flags = parser.parse_known_args(_join_lists(_with_bench_model(written)))
         if flags and not args.passes_flags:
             args.parser.error(f"unrecognized arguments: {' '.join(flags)}")
@@ -68,3 +72,16 @@ def main(arguments: list[str] | None = None) -> int:
         return report(error)
     except KeyboardInterrupt:
         return 130
+    finally:
+        print(end="", flush=True)
+
+
+def main(arguments: list[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # The locale may be ASCII.
+    try:
+        return _run(sys.argv[1:] if arguments is None else arguments)
+    except BrokenPipeError:  # The reader has left, as `head` does. Python flushes again at exit.
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        return 128 + signal.SIGPIPE

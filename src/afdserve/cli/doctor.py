@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from afdserve.backends.devices import find_accelerators
+from afdserve.backends.devices import Accelerators, find_accelerators
 from afdserve.cli.arguments import one_of
 from afdserve.config import CPU, DEFAULT_API_PORT, DEFAULT_PORT, parse_devices
 from afdserve.doctor import Needs, examine
@@ -34,7 +34,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _needs(args: argparse.Namespace) -> Needs:
-    found = find_accelerators()
+    try:
+        found = find_accelerators()
+    except ConfigError:  # `examine` lists it among the other problems.
+        found = Accelerators(CPU, 0)
     first, second = (0, 1 % found.count) if found.count else (CPU, CPU)
     try:
         attention = parse_devices(args.attention_devices or first) or (first,)

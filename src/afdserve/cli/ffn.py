@@ -5,8 +5,8 @@ import argparse
 from afdserve.cli.arguments import port
 from afdserve.cli.settings import add_rank_flags, add_settings, count, read_settings
 from afdserve.config import parse_config, parse_devices
-from afdserve.doctor.sources import check_model_path
 from afdserve.errors import ConfigError
+from afdserve.vllm_plugin.choices import refuse_flags
 
 HELP = "run one FFN rank"
 EPILOG = "Model flags such as --dtype are vLLM's."
@@ -33,7 +33,7 @@ def run(args: argparse.Namespace, flags: list[str]) -> int:
         (device,) = [None] if args.device is None else parse_devices(args.device)
     except ValueError:
         raise ConfigError(f"--device takes one index or cpu, not {args.device!r}.") from None
-    check_model_path(args.model, flags)
+    refuse_flags(flags)
     settings = read_settings(args)[0]
     config = parse_config({**settings, "num_ffn_ranks": parse_config(settings).shards()})
     run_ffn_rank(config, args.rank, device, args.http_port, [args.model, *flags])

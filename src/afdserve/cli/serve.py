@@ -5,13 +5,16 @@ import argparse
 from afdserve.cli.arguments import host, port
 from afdserve.cli.settings import add_rank_flags, add_settings, count, read_settings, size
 from afdserve.config import parse_each
-from afdserve.doctor.sources import check_model_path
 from afdserve.errors import ConfigError
+from afdserve.launch.checkpoint import read_checkpoint
 from afdserve.launch.deployment import DRAIN_S, LaunchOptions, plan_deployment
-from afdserve.vllm_plugin.command_lines import SETTING_FLAGS, has_flag
+from afdserve.vllm_plugin.choices import refuse_flags
+from afdserve.vllm_plugin.command_lines import NODE_FLAGS, SETTING_FLAGS, flag_value, has_flag
 
 HELP = "start this host's ranks"
 EPILOG = "Any other flag is passed to vLLM."
+ONE_ENGINE = ("--data-parallel-rank", "-dpn", "--data-parallel-external-lb", "-dpe")
+"""With these, a server runs one of the data-parallel ranks, behind a balancer of the user's."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -49,24 +52,29 @@ def _refuse_overridden(flags: list[str]) -> None:
     fixes = {
         "--additional-config": "Write it as one JSON object, without dots",
         "--device-ids": "Use --attention-devices and --ffn-devices",
-        "--config": "Give its settings as flags, or start each role with `vllm serve`",
         "--uds": "Use --host and --port, or start each role with `vllm serve`",
     }
     for flag, fix in fixes.items():
         if has_flag(flags, flag):
             raise ConfigError(f"afd serve cannot pass this {flag} on to vLLM. {fix}.")
+    if flag_value(flags, *NODE_FLAGS) not in (None, "1"):
+        raise ConfigError(
+            "afd serve does not take --nnodes. Spread attention over hosts with "
+            "--data-parallel-size-local and --headless, or start each role with `vllm serve`."
+        )
 
 
 def run(args: argparse.Namespace, flags: list[str]) -> int:
     from afdserve.backends.devices import find_accelerators
     from afdserve.launch.serve import serve
 
-    check_model_path(args.model, flags)
+    refuse_flags(flags)
     settings, others = read_settings(args)
     if args.attention != 0:
         _refuse_overridden(flags)
         if parse_each(settings).get("role") == "ffn":
             raise ConfigError('afd serve starts both roles. For "ffn" alone, add --attention 0.')
+    checkpoint = read_checkpoint(args.model, flags)
     options = LaunchOptions(
         args.model,
         settings,
@@ -76,10 +84,11 @@ def run(args: argparse.Namespace, flags: list[str]) -> int:
         port=args.port,
         tensor_parallel=args.tensor_parallel_size or 1,
         data_parallel=args.data_parallel_size,
-        data_parallel_local=args.data_parallel_size_local,
+        data_parallel_local=1 if has_flag(flags, *ONE_ENGINE) else args.data_parallel_size_local,
         drain_s=args.shutdown_timeout,
         ffn_http_port=args.ffn_http_port,
         other_config=others,
         vllm_flags=flags,
+        checkpoint=checkpoint,
     )
     return serve(plan_deployment(options, find_accelerators()))

@@ -20,6 +20,7 @@ def add_settings(parser: argparse.ArgumentParser, *flags: str) -> None:
 
 def add_rank_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a Hugging Face name, or a folder")
+    parser.add_argument("--config", metavar="FILE", help="flags in YAML; those given here win")
     parser.add_argument("--ffn", type=count, metavar="M", help="shards of the experts (default 1)")
     parser.add_argument(
         "--async", dest="afd_async", action="store_const", const=True,
@@ -34,7 +35,7 @@ def add_rank_flags(parser: argparse.ArgumentParser) -> None:
 def read_settings(args: argparse.Namespace) -> tuple[dict[str, Any], dict[str, Any]]:
     """The AFD settings, where flags override the additional config; and the rest of that."""
     try:
-        others = json.loads(args.additional_config)
+        others = json.loads(args.additional_config.removeprefix("\ufeff"))  # From `$(cat FILE)`.
     except ValueError as error:
         raise ConfigError(f"--additional-config is not JSON ({error}). Check its quotes.") from None
     if not isinstance(others, dict):

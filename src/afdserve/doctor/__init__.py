@@ -3,63 +3,31 @@
 The gate runs the same checks before it starts a server. Nothing here imports torch or vLLM.
 """
 
-import json
 import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
-from typing import NamedTuple
 
 from afdserve.backends.devices import VISIBLE_DEVICES, check_devices, find_accelerators
 from afdserve.backends.hardware import hardware, installed, versions
 from afdserve.config import CPU, DEFAULT_HOST, Device, Endpoint
-from afdserve.doctor.sources import (
-    GSM8K,
-    Hub,
-    has_experts,
-    is_hub_name,
-    local_model,
-    read_gsm8k,
-    read_model_config,
-    weight_files,
-)
+from afdserve.doctor.findings import GIB, Finding, Needs
+from afdserve.doctor.gpus import check_gpus
+from afdserve.doctor.host import check_host
+from afdserve.doctor.sources import GSM8K, Hub, local_model, read_gsm8k  # noqa: F401
 from afdserve.errors import ConfigError
+from afdserve.launch.checkpoint import Checkpoint, read_checkpoint
+from afdserve.launch.checks import check_servable
 from afdserve.ports import check_free
+from afdserve.vllm_plugin.choices import refuse_flags
 from afdserve.vllm_plugin.compat import TESTED_VERSIONS
 
 GSM8K_SHOTS = 8
-GIB = 1 << 30
 RANK_BYTES = GIB
 """The least that a rank needs beside its weights."""
 EXPERT_SHARE = 0.9
 """Roughly how much of an MoE checkpoint is routed experts."""
-
-
-class Finding(NamedTuple):
-    subject: str
-    level: str
-    """`ok`, `warning` or `problem`. The text of the last two ends with the fix."""
-    text: str
-
-
-@dataclass(frozen=True)
-class Needs:
-    """What a run asks of this host."""
-
-    backend: str
-    attention: Sequence[Device] = ()
-    ffn: Sequence[Device] = ()
-    unsplit: Sequence[Device] = ()
-    """Devices that hold the whole model between them, while no other rank runs."""
-    ports: Sequence[tuple[int, str]] = ()
-    """Each with the flag that moves it."""
-    model: str | None = None
-    dtype: str = "auto"
-    gsm8k_samples: int | None = None
-    """The fewest test samples needed, or None if GSM8K will not run."""
-    gsm8k_dir: Path | None = None
 
 
 def _check_versions(backend: str) -> Iterator[Finding]:
@@ -91,35 +59,21 @@ def _check_ports(ports: Sequence[tuple[int, str]]) -> Iterator[Finding]:
             yield Finding("ports", "problem", str(error))
 
 
-def _check_model(model: str, hub: Hub) -> tuple[Finding, int]:
-    """Also returns the size of the weights, or 0 if that is not known."""
-    if folder := local_model(model):
-        size = sum(file.stat().st_size for file in weight_files(folder))
-        try:
-            config = read_model_config(folder / "config.json")
-        except ConfigError as error:
-            return Finding("model", "problem", str(error)), size
-        if not has_experts(config):
-            text = f"The config.json of {model} names no experts. Serve a dense model with vLLM."
-            return Finding("model", "warning", text), size
-        return Finding("model", "ok", f"{model} is on this host ({size / GIB:.1f} GiB)"), size
-    if not is_hub_name(model):
-        text = f"{model} is not a folder with config.json and all its weights. Correct the path."
-        return Finding("model", "problem", text), 0
-    status, body = hub.get(f"api/models/{model}?blobs=true")
-    if status != 200:
-        answer = f"answers {status} for it" if status else "cannot be reached"
-        text = (
-            f"{model} is not on this host, and the hub {answer}. Check the name and your access "
-            "(HF_TOKEN), or give the path of a downloaded copy."
-        )
-        return Finding("model", "problem", text), 0
+def _check_model(needs: Needs, model: str) -> tuple[Finding, Checkpoint]:
+    """As `afd serve` does, short of downloading the weights."""
+    checkpoint = Checkpoint(model)
     try:
-        files = json.loads(body)["siblings"]
-        size = sum(file["size"] for file in files if file["rfilename"].endswith(".safetensors"))
-    except (ValueError, KeyError, TypeError):
-        size = 0
-    return Finding("model", "ok", f"{model} will be downloaded from {hub.url}"), size
+        checkpoint = read_checkpoint(model)
+        check_servable(checkpoint, len(needs.ffn), [*needs.attention, *needs.ffn, *needs.unsplit])
+        if checkpoint.to_download:
+            return Finding("model", "ok", f"{model} will be downloaded"), checkpoint
+        if checkpoint.fetch() is None:
+            text = f"Only vLLM can read {model}. To check it, give the path of a downloaded copy."
+            return Finding("model", "warning", text), checkpoint
+    except ConfigError as error:
+        return Finding("model", "problem", str(error)), checkpoint
+    size = sum(checkpoint.weights.values())
+    return Finding("model", "ok", f"{model} is on this host ({size / GIB:.1f} GiB)"), checkpoint
 
 
 def _least_bytes(needs: Needs, weights: int) -> Counter[Device]:
@@ -136,8 +90,12 @@ def _least_bytes(needs: Needs, weights: int) -> Counter[Device]:
     return split | whole
 
 
-def _check_devices(needs: Needs, weights: int) -> Iterator[Finding]:
-    found = find_accelerators()
+def _check_devices(needs: Needs, checkpoint: Checkpoint) -> Iterator[Finding]:
+    try:
+        found = find_accelerators()
+    except ConfigError as error:
+        yield Finding("devices", "problem", str(error))
+        return
     if needs.backend not in (CPU, found.backend):
         text = (
             f"No {needs.backend.upper()} is visible. Check the driver and "
@@ -145,7 +103,7 @@ def _check_devices(needs: Needs, weights: int) -> Iterator[Finding]:
         )
         yield Finding("devices", "problem", text)
         return
-    for device, least in _least_bytes(needs, weights).items():
+    for device, least in _least_bytes(needs, sum(checkpoint.weights.values())).items():
         try:
             check_devices([device], found)
         except ConfigError as error:
@@ -165,6 +123,14 @@ def _check_devices(needs: Needs, weights: int) -> Iterator[Finding]:
             yield Finding("memory", "problem", f"{text} {fix}")
         else:
             yield Finding("memory", "ok", text)
+    yield from check_gpus(needs, found.count, checkpoint.config)
+
+
+def _check_variables() -> Iterator[Finding]:
+    try:
+        refuse_flags(())
+    except ConfigError as error:
+        yield Finding("variables", "problem", str(error))
 
 
 def _check_gsm8k(samples: int, folder: Path | None, hub: Hub) -> Iterator[Finding]:
@@ -198,13 +164,13 @@ def _check_gsm8k(samples: int, folder: Path | None, hub: Hub) -> Iterator[Findin
 
 
 def examine(needs: Needs) -> list[Finding]:
-    """The hub is asked only for what is not on this host, or if `HF_ENDPOINT` names it."""
-    hub, weights = Hub(), 0
-    findings = [*_check_versions(needs.backend), *_check_ports(needs.ports)]
+    """The hub is asked only for what is named on it, or if `HF_ENDPOINT` names the hub."""
+    hub, checkpoint = Hub(), Checkpoint()
+    findings = [*_check_versions(needs.backend), *_check_variables(), *_check_ports(needs.ports)]
     if needs.model is not None:
-        finding, weights = _check_model(needs.model, hub)
+        finding, checkpoint = _check_model(needs, needs.model)
         findings.append(finding)
-    findings += _check_devices(needs, weights)
+    findings += [*_check_devices(needs, checkpoint), *check_host(needs)]
     if needs.gsm8k_samples is not None:
         findings += _check_gsm8k(needs.gsm8k_samples, needs.gsm8k_dir, hub)
     real = needs.model is not None or needs.gsm8k_samples is not None

@@ -1,18 +1,15 @@
-"""Where a model and GSM8K come from: local files, or the hub."""
+"""Where the gate's model and GSM8K come from: local files, or the hub."""
 
 import http.client
 import json
 import os
-import re
 import urllib.error
 import urllib.request
-from collections.abc import Sequence
-from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 from afdserve.errors import ConfigError
-from afdserve.vllm_plugin.command_lines import has_flag
+from afdserve.launch.model_config import has_experts, read_model_config  # noqa: F401
+from afdserve.launch.weight_files import weight_files
 
 DEFAULT_HUB = "https://huggingface.co"
 HUB_TIMEOUT_S = 10.0
@@ -43,65 +40,12 @@ def read_gsm8k(path: Path) -> list[dict[str, str]]:
     return samples
 
 
-def weight_files(folder: Path) -> list[Path]:
-    """Empty unless all of them are there."""
-    index = folder / "model.safetensors.index.json"
-    try:
-        files = [
-            folder / name for name in set(json.loads(index.read_text())["weight_map"].values())
-        ]
-    except (OSError, ValueError, KeyError):
-        if any(folder.glob("*-of-*.safetensors")):  # Shards, of a download that was cut short.
-            return []
-        files = list(folder.glob("*.safetensors")) or list(folder.glob("*.bin"))
-    return files if all(file.is_file() for file in files) else []
-
-
-def read_model_config(path: Path) -> dict[str, Any]:
-    try:
-        config = json.loads(path.read_bytes())
-        return {**config, **(config.get("text_config") or {})}
-    except (OSError, ValueError, TypeError) as error:
-        raise ConfigError(f"Cannot read {path} ({error}). Give a model's config.json.") from None
-
-
-def has_experts(config: dict[str, Any]) -> bool:
-    """Going by the names of its keys, at any depth."""
-    return any(
-        has_experts(value) if isinstance(value, dict) else "expert" in key and bool(value)
-        for key, value in config.items()
-    )
-
-
-def check_model_path(model: str, flags: Sequence[str]) -> None:
-    """Refuse at once a path that vLLM would take many seconds to refuse."""
-    folder = Path(model)
-    if model.startswith(("/", "./", "../", "~")) and not folder.exists():
-        raise ConfigError(f"{model} does not exist. Give a model's folder, or its name on the hub.")
-    if not folder.is_dir() or has_flag(flags, "--hf-config-path", "--config-format"):
-        return
-    if (folder / "config.json").exists():
-        read_model_config(folder / "config.json")
-    elif not (folder / "params.json").exists():
-        raise ConfigError(f"{model} has no config.json. Give the folder that holds the model.")
-
-
 def local_model(model: str) -> Path | None:
     """The folder that holds `model` whole: itself, or its snapshot in the Hugging Face cache."""
-    folder = Path(model)
-    if not folder.is_dir() and is_hub_name(model) and find_spec("huggingface_hub"):
-        from huggingface_hub import try_to_load_from_cache
+    from afdserve.launch.hub import HubModel
 
-        if isinstance(cached := try_to_load_from_cache(model, "config.json"), str):
-            folder = Path(cached).parent
-    return folder if (folder / "config.json").is_file() and weight_files(folder) else None
-
-
-def is_hub_name(model: str) -> bool:
-    name = r"\w+([.-]\w+)*"
-    return (
-        re.fullmatch(f"({name}/)?{name}", model, re.ASCII) is not None and not Path(model).exists()
-    )
+    folder = Path(model) if Path(model).is_dir() else HubModel(model, ()).cached()
+    return folder if folder and weight_files(folder) else None
 
 
 class Hub:
@@ -133,8 +77,6 @@ class Hub:
 
 
 def _hub_token() -> str | None:
-    if not find_spec("huggingface_hub"):
-        return None
     from huggingface_hub import get_token
 
     return get_token()

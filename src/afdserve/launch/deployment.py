@@ -14,6 +14,8 @@ from afdserve.backends.devices import (
 from afdserve.config import CPU, DEFAULT_API_PORT, AfdConfig, Device, Endpoint, parse_config
 from afdserve.errors import ConfigError
 from afdserve.exchange.transports import shares_lanes
+from afdserve.launch.checkpoint import Checkpoint
+from afdserve.launch.checks import check_servable
 from afdserve.logs import log
 from afdserve.vllm_plugin.command_lines import AFD, VLLM, additional_config, has_flag
 
@@ -46,6 +48,7 @@ class LaunchOptions:
     ffn_http_port: int | None = None
     other_config: Mapping[str, Any] = field(default_factory=dict)
     vllm_flags: Sequence[str] = ()
+    checkpoint: Checkpoint = field(default_factory=Checkpoint)
 
 
 @dataclass
@@ -59,6 +62,7 @@ class Deployment:
     ffn_http: Endpoint | None
     """`/health` and `/metrics` of this host's FFN ranks."""
     drain_s: int
+    checkpoint: Checkpoint = field(default_factory=Checkpoint)
 
     @property
     def tls(self) -> bool:
@@ -138,6 +142,7 @@ def plan_deployment(options: LaunchOptions, found: Accelerators) -> Deployment:
             "Resident experts are fetched from an FFN rank in host memory. Drop --ffn-devices, or "
             "--resident-experts."
         )
+    check_servable(options.checkpoint, config.num_ffn_ranks or 1, attention_devices + ffn_devices)
     cards = attention_cards + ffn_cards
     if len(set(cards)) < len(cards):
         log.warning("Ranks share a device. That gives the right answers, but is slow.")
@@ -189,4 +194,6 @@ def plan_deployment(options: LaunchOptions, found: Accelerators) -> Deployment:
         attention = Launch("attention", command, environment("attention", attention_devices[0]))
     ffn_port = options.ffn_http_port or (None if ranks else options.port)
     ffn_http = Endpoint(options.host, ffn_port) if ffn and ffn_port else None
-    return Deployment(options.model, config, attention, ffn, http, ffn_http, options.drain_s)
+    return Deployment(
+        options.model, config, attention, ffn, http, ffn_http, options.drain_s, options.checkpoint
+    )

@@ -1,5 +1,6 @@
 """`afd ffn`: run one FFN rank in this process."""
 
+import contextlib
 import os
 import signal
 import sys
@@ -7,15 +8,19 @@ import traceback
 from typing import NoReturn
 
 from afdserve.backends.devices import (
+    bus_order,
     check_devices,
     cpu_environment,
     cpu_tuning,
     find_accelerators,
     forced_cpu,
+    own_card_first,
 )
 from afdserve.config import ALL_LAYERS, CPU, AfdConfig, Device, Endpoint
 from afdserve.errors import AfdError, ConfigError, report
 from afdserve.exchange.control.messages import NO_LAYERS
+from afdserve.launch.checkpoint import Checkpoint, read_checkpoint
+from afdserve.launch.checks import check_servable
 from afdserve.logs import log
 from afdserve.monitor.health import serve_health
 from afdserve.monitor.status import merge
@@ -38,18 +43,26 @@ def run_ffn_rank(
     if device is None:
         device = rank % found.count if found.count else CPU
     check_devices([device], found)
+    checkpoint = read_checkpoint(arguments[0], arguments[1:])
+    check_servable(checkpoint, config.shards(), [device])
     check_version()
-    os.environ.update(plugin_environment())
+    os.environ.update(plugin_environment(), **bus_order())
+    # Both roles are often given one environment, and an FFN rank has no model runner to choose.
+    os.environ.pop("VLLM_USE_V2_MODEL_RUNNER", None)
     if device == CPU:
         if not forced_cpu():
             os.environ.update(cpu_environment(beside_accelerators=found.count > 0))
         os.environ.update(cpu_tuning())
+    elif environment := own_card_first(int(device), found):
+        log.info("FFN rank %d is on GPU %s, which its log calls cuda:0", rank, device)
+        os.environ.update(environment)
+        device = 0
     signal.signal(signal.SIGINT, signal.SIG_DFL)
 
     # Leave without the interpreter's shutdown, which a communicator with no peer can block.
     status = 1
     try:
-        _serve(config, rank, device, http_port, arguments)
+        _serve(config, rank, device, http_port, arguments, checkpoint)
         status = 0
     except AfdError as error:
         status = report(error)
@@ -58,14 +71,20 @@ def run_ffn_rank(
     except Exception:
         traceback.print_exc()
     finally:
-        sys.stdout.flush()
-        sys.stderr.flush()
+        with contextlib.suppress(OSError):
+            sys.stdout.flush()
+            sys.stderr.flush()
         os._exit(status)
 
 
 @importing_vllm()
 def _serve(
-    config: AfdConfig, rank: int, device: Device, http_port: int | None, arguments: list[str]
+    config: AfdConfig,
+    rank: int,
+    device: Device,
+    http_port: int | None,
+    arguments: list[str],
+    checkpoint: Checkpoint,
 ) -> None:
     # torch and vLLM read the environment as they are imported, and vLLM takes seconds: listen
     # first, so that a port in use is known at once and callers see "starting".
@@ -90,6 +109,8 @@ def _serve(
     if config.resident_layers == ALL_LAYERS:
         server.identify(NO_LAYERS)
         return serve(EagerExecutor([], range(NO_LAYERS.experts), host().device), host().device)
+
+    checkpoint.fetch()
 
     from afdserve.vllm_plugin.devices import support_for
     from afdserve.vllm_plugin.ffn.engine import ffn_config, ffn_executor

@@ -9,6 +9,8 @@ import threading
 import time
 from collections.abc import Callable
 
+import msgspec
+
 from afdserve.config import Endpoint
 from afdserve.errors import AfdError, ConfigError
 from afdserve.exchange.control.handshake import check_may_listen
@@ -60,10 +62,25 @@ def answers_health(endpoint: Endpoint, *, tls: bool = False) -> bool:
         connection.close()
 
 
+def _check_not_spread(deployment: Deployment) -> None:
+    """One `host` names every FFN rank, so a host that starts only some of them must be that one."""
+    config = deployment.config
+    if len(deployment.ffn) < len(config.endpoints()):
+        try:
+            check_free(Endpoint(config.bind_host or config.host, 0), "--afd-host")
+        except ConfigError:
+            raise ConfigError(
+                f"This host starts some of the FFN ranks, but {config.host} is another. Where they "
+                "span hosts, give every rank the list ffn_endpoints in place of host."
+            ) from None
+
+
 def preflight(deployment: Deployment) -> None:
     wanted = [(deployment.config.bind_endpoint(rank), "--afd-port") for rank in deployment.ffn]
     for endpoint, _ in wanted:
         check_may_listen(endpoint.host)
+    if deployment.ffn and not deployment.config.ffn_endpoints:
+        _check_not_spread(deployment)
     ffn_flag = "--ffn-http-port" if deployment.attention else "--port"
     servers = (deployment.http, "--port"), (deployment.ffn_http, ffn_flag)
     for server, flag in servers:
@@ -98,7 +115,11 @@ class Launcher:
 
     def ffn_status(self) -> Status:
         """Of this host's FFN ranks."""
-        return merge(ask_ranks(self._deployment.config, self._deployment.ffn))
+        config = self._deployment.config
+        if config.bind_host:  # The address that others dial may not lead back from here.
+            bound = map(config.bind_endpoint, range(len(config.endpoints())))
+            config = msgspec.structs.replace(config, ffn_endpoints=tuple(map(_dialable, bound)))
+        return merge(ask_ranks(config, self._deployment.ffn))
 
     def _unready(self) -> list[str]:
         http, attention = self._deployment.http, self._deployment.attention
@@ -175,6 +196,7 @@ def serve(deployment: Deployment) -> int:
     """Returns the exit status."""
     preflight(deployment)
     check_version()
+    deployment.checkpoint.fetch()
     for note in deployment.config.notes:
         log.warning(note)
     with StopRequest.listening() as request, Supervisor() as supervisor:

@@ -20,6 +20,8 @@ from afdserve.launch.reaper import signal_group
 TAGS = "AFD_SUPERVISED_BY"
 """Inherited by every descendant, so one that left its process group is still found."""
 STRAGGLER_S = 2.0
+UTF8 = {"PYTHONUTF8": "1", "PYTHONIOENCODING": "utf-8:backslashreplace"}
+"""vLLM prints, and reads chat templates, in the locale's encoding."""
 
 
 class Stopped(NamedTuple):
@@ -44,10 +46,11 @@ class Child:
         # SPT_NOENV keeps vLLM's process titles from overwriting the environment that we search.
         self.process = subprocess.Popen(
             command,
-            env={**env, TAGS: tags, "SPT_NOENV": "1", "PYTHONUNBUFFERED": "1"},
+            env={**env, TAGS: tags, "SPT_NOENV": "1", "PYTHONUNBUFFERED": "1", **UTF8},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
+            encoding="utf-8",
             errors="replace",
             start_new_session=True,
         )

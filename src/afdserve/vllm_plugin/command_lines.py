@@ -1,6 +1,7 @@
 """The command lines and environments of the two roles."""
 
 import argparse
+import itertools
 import json
 import os
 import sys
@@ -36,6 +37,8 @@ SETTING_FLAGS = {
     "--afd-port": ("port", "P", "FFN rank r listens on P + r (default 1239)"),
 }
 """Flags that set a key of `additional_config["afd"]`."""
+LIST_FLAGS = [flag for flag, (_, metavar, _) in SETTING_FLAGS.items() if metavar == "LIST"]
+NODE_FLAGS = ("--nnodes", "-n")
 
 
 def plugin_environment(base: Mapping[str, str] = os.environ) -> dict[str, str]:
@@ -70,13 +73,35 @@ def has_flag(arguments: Sequence[str], *flags: str) -> bool:
     return without_flags(arguments, flags) != list(arguments)
 
 
+def flag_value(arguments: Sequence[str], *flags: str) -> str | None:
+    """What the last of `flags` is given, in any of vLLM's spellings but the dotted one."""
+    found = None
+    for argument, following in itertools.pairwise([*arguments, "--"]):
+        name, equals, value = argument.partition("=")
+        if name.replace("_", "-") in flags:
+            found = value if equals else None if following.startswith("--") else following
+    return found
+
+
+def _own_ffn_ranks(args: argparse.Namespace, ranks: int) -> range | None:
+    """This host's part of them, where vLLM's flags spread the command over several hosts."""
+    if args.nnodes > 1:
+        if ranks % args.nnodes:
+            raise ConfigError(f"{ranks} FFN ranks do not divide among --nnodes {args.nnodes}.")
+        each = ranks // args.nnodes
+        return range(args.node_rank * each, (args.node_rank + 1) * each)
+    if args.data_parallel_size_local is None:
+        return None
+    first = (args.data_parallel_start_rank or 0) * args.tensor_parallel_size
+    return range(first, first + args.data_parallel_size_local * args.tensor_parallel_size)
+
+
 def ffn_host_command(args: argparse.Namespace, config: AfdConfig, written: list[str]) -> list[str]:
     """The `afd serve` that does what `vllm serve WRITTEN` with the role "ffn" asks for.
 
     That is one FFN rank for each of the command's DP x TP devices on this host.
     """
-    tensor = args.tensor_parallel_size
-    devices = args.data_parallel_size * tensor
+    devices = args.data_parallel_size * args.tensor_parallel_size
     if config.num_ffn_ranks is None and devices % config.ffn_replicas and devices > 1:
         raise ConfigError(
             f"{devices} devices do not divide into {config.ffn_replicas} replicas. Change DP, TP "
@@ -84,9 +109,8 @@ def ffn_host_command(args: argparse.Namespace, config: AfdConfig, written: list[
         )
     shards = config.num_ffn_ranks or (len(config.ffn_endpoints) or devices) // config.ffn_replicas
     settings = {**args.additional_config["afd"], "num_ffn_ranks": max(shards, 1)}
-    if not config.ffn_ranks and args.data_parallel_size_local is not None:
-        first = (args.data_parallel_start_rank or 0) * tensor
-        settings["ffn_ranks"] = list(range(first, first + args.data_parallel_size_local * tensor))
+    if not config.ffn_ranks and (own := _own_ffn_ranks(args, shards * config.ffn_replicas)):
+        settings["ffn_ranks"] = list(own)
     elif not config.ffn_ranks and devices not in (1, shards * config.ffn_replicas):
         log.warning("num_ffn_ranks is %d, so it counts and DP x TP (%d) does not.", shards, devices)
     if args.device_ids and not config.ffn_devices:
