@@ -1,7 +1,7 @@
 # `make serve MODEL=... FLAGS="--ffn 2"` serves another model, or passes flags to `afd serve`.
 MODEL ?= ibm-granite/granite-3.1-1b-a400m-instruct
 PYTHON ?= python3
-# `make test VLLM=0.35.0` uses that version of vLLM, with an environment and pins of its own.
+# `make test VLLM=0.36.0` uses that version of vLLM, with an environment and pins of its own.
 VLLM ?= 0.26.0
 SUFFIX := $(if $(filter-out 0.26.0,$(VLLM)),-$(VLLM))
 VENV := .venv$(SUFFIX)
