@@ -11,7 +11,7 @@ from afdserve.launch.serve import answers_health
 from afdserve.launch.supervisor import Supervisor
 from afdserve.monitor.status import read_status
 from afdserve.ports import reserve_ports
-from afdserve.vllm_plugin.command_lines import AFD, VLLM, plugin_environment
+from afdserve.vllm_plugin.command_lines import AFD, VLLM, has_flag, plugin_environment
 from tests.e2e import parity
 from tests.integration.oracle import transformers_traces
 
@@ -43,6 +43,8 @@ class Servers(contextlib.ExitStack):
 
     def afd_serve(self, model, *flags):
         ports = ["--port", self.port, "--afd-port", self.afd_port]
+        if self.device != "cpu" and not has_flag(list(map(str, flags)), "--ffn-devices"):
+            ports += ["--ffn-devices", self.device]  # Or a small model would be served whole.
         child = self.start("afd serve", [*AFD, "serve", model, *ports, *flags])
         self.wait(lambda: self.logged("afd: serving"))
         return child

@@ -10,6 +10,7 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
+import msgspec
 from torch import nn
 from vllm.distributed import get_tp_group
 from vllm.utils.import_utils import resolve_obj_by_qualname
@@ -88,7 +89,9 @@ class AttentionWorker(Base):
 
     def __init__(self, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
         data_parallel.restore(vllm_config.model_config)
-        self.afd_config = settings_of(vllm_config)
+        config = settings_of(vllm_config)
+        tenant = config.tenant or vllm_config.model_config.served_model_name
+        self.afd_config = msgspec.structs.replace(config, tenant=tenant)
         self.afd_layers: list[RemoteExperts] = []
         self.afd_resident_picks: int | None = None
         """Of a token, in resident layers. None until the model is built."""
