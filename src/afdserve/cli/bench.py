@@ -16,7 +16,7 @@ from afdserve.backends.devices import find_accelerators
 from afdserve.bench.child import run_child
 from afdserve.bench.defaults import defaults_for
 from afdserve.cli.arguments import list_of, one_of, whole
-from afdserve.config import MAX_LANE_TOKENS
+from afdserve.config import MAX_LANE_TOKENS, parse_room
 from afdserve.errors import ConfigError
 from afdserve.experts import MAX_BATCH_REQUESTS
 from afdserve.plan.profile import DTYPE_NAMES, Hardware, Profile
@@ -32,6 +32,20 @@ def _point(text: str) -> tuple[int, int]:
     if not cross:
         raise argparse.ArgumentTypeError(f"{text!r} is not BATCHxCONTEXT, such as 128x4096")
     return whole(1, MAX_LANE_TOKENS)(batch), whole(1, 1 << 24)(context)
+
+
+def _room(text: str) -> str:
+    try:
+        parse_room(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"{text!r} will not do: {error}") from None
+    return text
+
+
+def _size(text: str) -> int:
+    if not (size := parse_room(_room(text)).bytes):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size, such as 16G")
+    return size
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -101,6 +115,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--afd-flags", "for `afd serve` alone, such as --afd-flags='--ffn 2'",
         type=shlex.split, metavar="TEXT",
     )  # fmt: skip
+
+    add = kind("offload", "a model larger than the GPU, against vLLM's offload", engines=True)
+    add("--cap", "of GPU memory for each side", type=_size, default="16G", metavar="SIZE")
+    add("--resident-experts", "as for `afd serve`", type=_room, default="auto", metavar="V")
+    add("--batches", "whose decode step is timed", type=tokens, default="1,8,32")
+    add("--prompts", "lengths whose first token is timed", type=tokens, default="512,4096")
+    add("--steps", "timed at each batch", default=64, **steps)
+    add("--no-plain", "leave out vLLM", action="store_true")
 
 
 @contextlib.contextmanager
