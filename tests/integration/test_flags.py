@@ -68,7 +68,7 @@ def test_flags_for_the_model_and_its_workers(servers, checkpoint, copy, monkeypa
     (elsewhere / "config.json").write_text(json.dumps({**config, "num_experts_per_tok": 1}))
     (copy / "config.json").write_text(json.dumps({**config, "intermediate_size": 32}))
     classes = {"MixtralForCausalLM": "vllm.model_executor.models.mixtral:MixtralForCausalLM"}
-    monkeypatch.setenv("VLLM_USE_V2_MODEL_RUNNER", "1")
+    monkeypatch.setenv("VLLM_USE_V2_MODEL_RUNNER", "1" if MINOR == 26 else "0")
     monkeypatch.setenv("VLLM_WORKER_MULTIPROC_METHOD", "fork")
     line = f"""
         --ffn 2 --hf-config-path {elsewhere} --hf-overrides {{"num_experts_per_tok":2}}
@@ -136,6 +136,7 @@ def test_a_conversion_for_pooling(servers, checkpoint, copy, conversion):
     assert answer["data"][0]["data"] == pytest.approx(expected.tolist(), abs=1e-3)
 
 
+@pytest.mark.older_vllm("the newer CPU runner refuses it")
 def test_routed_experts_are_returned(servers, checkpoint):
     serve(servers, checkpoint("mixtral"), "--enable-return-routed-experts")
     assert complete(servers)["choices"][0]["routed_experts"]

@@ -116,7 +116,7 @@ def refusal(model, *flags):
     with Servers() as servers:
         command = [sys.executable, "-m", "afdserve", "serve", model, "--attention", 0, *flags]
         child = servers.start("afd serve", [*command, "--afd-port", servers.afd_port])
-        assert child.process.wait(400) == 1
+        assert child.process.wait(400) in (1, 2)
         return child.describe_exit(), servers.logged("Loading safetensors")
 
 

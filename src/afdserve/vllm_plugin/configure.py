@@ -8,7 +8,7 @@ from typing import Any
 
 from vllm.config import VllmConfig
 
-from afdserve.backends.devices import check_devices, find_accelerators
+from afdserve.backends.devices import bus_order, check_devices, find_accelerators
 from afdserve.config import ALL_LAYERS, AfdConfig, parse_config
 from afdserve.errors import ConfigError
 from afdserve.exchange.control.messages import SERVER_ID
@@ -19,11 +19,6 @@ from afdserve.vllm_plugin.compat import data_parallel, front_end, is_tested, mov
 from afdserve.vllm_plugin.devices import DeviceSupport, support_for
 
 WORKER_MODULE = "afdserve.vllm_plugin.attention.worker"
-
-
-def refuse_unsupported(args: Any) -> None:
-    """Check `EngineArgs`, for either role."""
-    refuse_choices(vars(args))
 
 
 def check_model(vllm_config: VllmConfig, shards: int) -> None:
@@ -56,7 +51,8 @@ def adjust_arguments(args: Any, config: AfdConfig) -> None:
     """Before vLLM validates. Safe to repeat, as each API server process does."""
     if config.role != "attention":
         raise ConfigError('The role "ffn" runs no engine. Start it with `vllm serve` or `afd ffn`.')
-    refuse_unsupported(args)
+    refuse_choices(vars(args))
+    os.environ.update(bus_order())
     check_devices(config.attention_devices, find_accelerators())
     for note in config.notes:
         log.warning(note)

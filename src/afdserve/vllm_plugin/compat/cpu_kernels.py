@@ -33,6 +33,11 @@ def _keep_routing_bias(
         router.use_grouped_topk, router.num_expert_group, router.topk_group = True, 1, 1
 
 
+def _prepare_head(layer: Any, remove_weight: bool) -> None:
+    if not layer.weight.is_meta:  # As it stays in a model that is converted for pooling.
+        prepare_linear(layer, remove_weight)
+
+
 def save_no_inner_states(layer: Any) -> None:
     """From 0.36, vLLM expects a bfloat16 kernel to leave states from inside a prefill for the
     prefix cache. Ours leaves the last, so the scheduler must end a chunk where it wants one."""
@@ -44,7 +49,7 @@ def install(runner: Any) -> None:
     replace(utils, "dispatch_cpu_unquantized_gemm", prepare_linear)
     replace(gdn_attention, "cpu_gdn_attention_core", gated_delta_net)
     if STANDALONE_RUNNER:
-        replace(vocab_parallel_embedding, "dispatch_cpu_unquantized_gemm", prepare_linear)
+        replace(vocab_parallel_embedding, "dispatch_cpu_unquantized_gemm", _prepare_head)
         compiled = importlib.import_module("vllm._cpu_ops")
         for name, function in cpu_batches.OPERATORS.items():
             replace(compiled, name, function)

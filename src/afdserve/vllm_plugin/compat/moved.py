@@ -26,7 +26,9 @@ def choose_runner(args: Any, *, splits_steps: bool) -> None:
     if HAS_RUNNER_V1:
         os.environ["VLLM_USE_V2_MODEL_RUNNER"] = "0"
         args.disable_cascade_attn |= splits_steps
-    elif hook(args, "enable_extensible_kv_cache") is None:
+        return
+    os.environ.pop("VLLM_USE_V2_MODEL_RUNNER", None)  # Launch scripts written for 0.26 set it.
+    if hook(args, "enable_extensible_kv_cache") is None:
         # It is sized by what is free after warm-up, which on a shared card is not this rank's.
         args.enable_extensible_kv_cache = False
 

@@ -13,6 +13,7 @@ from afdserve.vllm_plugin.compat.construction import on_construction
 from afdserve.vllm_plugin.compat.opaque_moe import make_opaque
 from afdserve.vllm_plugin.cpu.platform import lacks
 from afdserve.vllm_plugin.plain_experts import PlainMethod
+from afdserve.vllm_plugin.quantised.loader import read_quantised_checkpoints
 from afdserve.vllm_plugin.weight_guard import WeightGuard
 
 PORTED_STATE_LAYER = "QwenGatedDeltaNetAttention"
@@ -30,6 +31,7 @@ class PortableCpuWorker(WeightGuard, CPUWorker):
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         cpu_kernels.install(self.model_runner)
+        read_quantised_checkpoints()
         op_registry_oot.setdefault("UnquantizedFusedMoEMethod", PlainMethod)
         with on_construction(self._inspect):
             super().load_model(*args, **kwargs)
