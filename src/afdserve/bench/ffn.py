@@ -87,7 +87,7 @@ def run(
         hidden, ids, weights = (torch.cat(parts) for parts in zip(*sent, strict=True))
         places = ids.clamp(max=held)
         # The peer takes no picks of other shards.
-        kernels: list[Kernel] = [comparison.ours] + [comparison.peer] * (args.shards == 1)
+        kernels: list[Kernel] = [comparison.ours, *[comparison.peer] * (args.shards == 1)]
         ours, *peer = comparison.seconds(kernels, [(hidden, places, weights)] * CALLS)
         others = {f"{comparison.peer_name}_us": 1e6 * seconds for seconds in peer}
         own = ids[ids < held]
