@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 from prometheus_client import CollectorRegistry, generate_latest
 
-from afdserve import cli, config
+from afdserve import config
 from afdserve.monitor.metrics import Scrape, attention_metrics, ffn_metrics
+from afdserve.vllm_plugin.command_lines import SETTING_FLAGS
 from tests.toy import Deployment, assert_answers, eventually
 
 ROOT = Path(__file__).parents[1]
@@ -41,7 +42,7 @@ def test_every_setting_is_documented():
     page = (ROOT / "docs/configuration.md").read_text()
     keys = {*config._PARSERS, *config._CONNECTOR_PARSERS}
     assert set(re.findall(r"^\| `([a-z0-9_]+)`(?: \(`\w+`\))? \|", page, re.M)) == keys
-    assert all(f"`{name}`" in page for name in [*config.KEY_ALIASES, *cli.SETTING_FLAGS])
+    assert all(f"`{name}`" in page for name in [*config.KEY_ALIASES, *SETTING_FLAGS])
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
