@@ -29,7 +29,8 @@ def test_the_default_is_1a1f_on_loopback_and_the_cpu(plan):
     ("line", "gpus", "attention", "ffn"),
     [
         ("--attention 2 --ffn 2", 8, (0, 1), (2, 3)),
-        ("", 1, (0,), (0,)),
+        ("", 1, (0,), ("cpu",)),
+        ("--ffn-devices 0", 1, (0,), (0,)),
         ("--attention-devices 2, 3 --ffn-devices 0 , 1", 4, (2, 3), (0, 1)),
         ("--attention 2 --ffn-devices 0", 3, (1, 2), (0,)),
         ("--ffn 2 --ffn-devices cpu", 1, (0,), ("cpu", "cpu")),

@@ -24,6 +24,8 @@ UNKNOWN = "unknown"
 class Hardware(NamedTuple):
     name: str
     free_bytes: int | None
+    total_bytes: int | None = None
+    """Only of a GPU."""
 
 
 def installed(*distributions: str) -> str | None:
@@ -71,8 +73,8 @@ def _gpu(index: int) -> Hardware:
 
     try:
         with cards(index) as (card,):
-            free = int(pynvml.nvmlDeviceGetMemoryInfo(card).free)
-            return Hardware(str(pynvml.nvmlDeviceGetName(card)), free)
+            memory = pynvml.nvmlDeviceGetMemoryInfo(card)
+            return Hardware(str(pynvml.nvmlDeviceGetName(card)), memory.free, memory.total)
     except pynvml.NVMLError:
         return Hardware("NVIDIA GPU", None)
 

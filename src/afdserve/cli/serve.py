@@ -67,6 +67,7 @@ def _refuse_overridden(flags: list[str]) -> None:
 def run(args: argparse.Namespace, flags: list[str]) -> int:
     from afdserve.backends.devices import find_accelerators
     from afdserve.launch.serve import serve
+    from afdserve.plan.memory import divide_memory
 
     refuse_flags(flags)
     settings, others = read_settings(args)
@@ -91,4 +92,5 @@ def run(args: argparse.Namespace, flags: list[str]) -> int:
         vllm_flags=flags,
         checkpoint=checkpoint,
     )
-    return serve(plan_deployment(options, find_accelerators()))
+    found = find_accelerators()
+    return serve(plan_deployment(divide_memory(options, found), found))

@@ -109,7 +109,7 @@ def _check_devices(needs: Needs, checkpoint: Checkpoint) -> Iterator[Finding]:
         except ConfigError as error:
             yield Finding("devices", "problem", str(error))
             continue
-        name, free = hardware(device, found)
+        name, free, _ = hardware(device, found)
         yield Finding("devices", "ok", f"{device}: {name}")
         if free is None:
             text = f"The free memory of device {device} cannot be read. Check its driver."

@@ -11,7 +11,15 @@ from afdserve.backends.devices import (
     cpu_environment,
     nccl_on_one_card,
 )
-from afdserve.config import CPU, DEFAULT_API_PORT, AfdConfig, Device, Endpoint, parse_config
+from afdserve.config import (
+    ALL_LAYERS,
+    CPU,
+    DEFAULT_API_PORT,
+    AfdConfig,
+    Device,
+    Endpoint,
+    parse_config,
+)
 from afdserve.errors import ConfigError
 from afdserve.exchange.transports import shares_lanes
 from afdserve.launch.checkpoint import Checkpoint
@@ -142,7 +150,8 @@ def plan_deployment(options: LaunchOptions, found: Accelerators) -> Deployment:
             "Resident experts are fetched from an FFN rank in host memory. Drop --ffn-devices, or "
             "--resident-experts."
         )
-    check_servable(options.checkpoint, config.num_ffn_ranks or 1, attention_devices + ffn_devices)
+    loading = attention_devices + ([] if config.resident_layers == ALL_LAYERS else ffn_devices)
+    check_servable(options.checkpoint, config.num_ffn_ranks or 1, loading)
     cards = attention_cards + ffn_cards
     if len(set(cards)) < len(cards):
         log.warning("Ranks share a device. That gives the right answers, but is slow.")

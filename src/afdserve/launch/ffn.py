@@ -44,7 +44,9 @@ def run_ffn_rank(
         device = rank % found.count if found.count else CPU
     check_devices([device], found)
     checkpoint = read_checkpoint(arguments[0], arguments[1:])
-    check_servable(checkpoint, config.shards(), [device])
+    check_servable(
+        checkpoint, config.shards(), [] if config.resident_layers == ALL_LAYERS else [device]
+    )
     check_version()
     os.environ.update(plugin_environment(), **bus_order())
     # Both roles are often given one environment, and an FFN rank has no model runner to choose.

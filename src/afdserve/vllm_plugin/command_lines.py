@@ -4,6 +4,7 @@ import argparse
 import itertools
 import json
 import os
+import re
 import sys
 from collections.abc import Mapping, Sequence
 from importlib.metadata import entry_points
@@ -81,6 +82,15 @@ def flag_value(arguments: Sequence[str], *flags: str) -> str | None:
         if name.replace("_", "-") in flags:
             found = value if equals else None if following.startswith("--") else following
     return found
+
+
+def number_of_flag(arguments: Sequence[str], flag: str) -> float | None:
+    """As vLLM reads `0.9`, `32k` and `32K`. None for anything else, such as `auto`."""
+    found = re.fullmatch(r"(\d+\.?\d*|\.\d+)([kmgtKMGT]?)", flag_value(arguments, flag) or "")
+    if found is None:
+        return None
+    power = " kmgt".index(found[2].lower() or " ")
+    return float(found[1]) * float((1024 if found[2].isupper() else 1000) ** power)
 
 
 def _own_ffn_ranks(args: argparse.Namespace, ranks: int) -> range | None:
