@@ -1,23 +1,25 @@
-# NOT BUILT: nobody has built or run this image yet.
-#
-#   docker build -t afdserve .
-#   docker run --gpus all --ipc host -p 8000:8000 -v ~/.cache/huggingface:/root/.cache/huggingface \
-#       afdserve serve Qwen/Qwen3-30B-A3B --host 0.0.0.0
+# docs/deployment.md says how to run this image, and what of it has been checked.
 #
 # vLLM's wheels bring the CUDA libraries, and the container runtime brings the driver.
-FROM python:3.11-slim
+FROM python:3.11-slim-bookworm
 
-# Triton and the CPU experts compile small C files at start-up.
+# Triton and the CPU experts compile C at start-up, and nvcc needs g++.
 RUN apt-get update \
     && apt-get install -y --no-install-recommends gcc g++ libc6-dev \
     && rm -rf /var/lib/apt/lists/*
+
+# DeepGEMM and FlashInfer compile their kernels. Keep this at the CUDA version of torch.
+COPY --from=nvidia/cuda:13.0.2-devel-ubuntu22.04 /usr/local/cuda-13.0 /usr/local/cuda
 
 COPY pyproject.toml constraints.txt README.md LICENSE /opt/afdserve/
 COPY src /opt/afdserve/src
 RUN pip install --no-cache-dir -c /opt/afdserve/constraints.txt /opt/afdserve
 
-# FlashInfer's sampler would compile with nvcc, from a CUDA toolkit that this image lacks.
-ENV VLLM_USE_FLASHINFER_SAMPLER=0
+# GKE mounts the driver under /usr/local/nvidia, where the loader would not look.
+ENV CUDA_HOME=/usr/local/cuda \
+    PATH=/usr/local/cuda/bin:/usr/local/nvidia/bin:$PATH \
+    LD_LIBRARY_PATH=/usr/local/nvidia/lib64 \
+    NVIDIA_DRIVER_CAPABILITIES=compute,utility
 EXPOSE 8000 1239
 ENTRYPOINT ["afd"]
 CMD ["--help"]

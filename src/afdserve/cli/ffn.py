@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--rank", type=count, default=0, metavar="R", help="holds shard R mod M")
     parser.add_argument("--device", metavar="D", help="an accelerator's index, or cpu")
     add_settings(parser, "--ffn-replicas", "--ffn-endpoints", "--afd-host", "--afd-port")
-    add_settings(parser, "--resident-experts")
+    add_settings(parser, "--afd-bind-host", "--connector", "--resident-experts")
     parser.add_argument(
         "--http-port", type=port, metavar="P", help="answer /health and /metrics here"
     )
