@@ -30,7 +30,7 @@ def padded(size: int) -> int:
 class Packing:
     """What a stack of matrices has beside its codes. Each tensor's first dimension is the stack.
 
-    Where a strip's rows all share their scales or factors, the last dimension is 1.
+    Where a strip's rows all share their factors or FP8 scales, the last dimension is 1.
     """
 
     PARTS: ClassVar = ("scales", "zeros", "factors", "order")
@@ -82,8 +82,8 @@ class PackedMatrices(NamedTuple):
         height, strips, columns = len(like.codes), padded(rows) // STRIP, padded(layout.columns)
         groups = like.scales.shape[1]
         factor_lanes = 1 if height == rows or height % STRIP == 0 else STRIP
-        lanes = factor_lanes if like.block[0] % STRIP == 0 or like.block[0] >= height else STRIP
-        fp8 = like.kind == "fp8"
+        fp8, tall = like.kind == "fp8", like.block[0] % STRIP == 0 or like.block[0] >= height
+        lanes = factor_lanes if fp8 and tall else STRIP
         words, word = (columns // 2, torch.int16) if fp8 else (columns // 8, torch.int32)
         packing = Packing(
             layout,

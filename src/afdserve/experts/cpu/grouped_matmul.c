@@ -11,7 +11,6 @@
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define BLOCK_N 32
 #define PANEL 16
-#define VECTOR_ROWS 4 /* Up to here, unpacking for the tiles costs more than the vector units' sums. */
 
 /* How x and w are stored, which decides the instructions. The same as `Format` in matmul.py. */
 typedef enum {
@@ -47,7 +46,7 @@ typedef struct {
 
 /* x is [rows, k], w [experts, n, k] and y [rows, n]. Group g is rows starts[g] to starts[g + 1],
  * and uses w[experts[g]]. n is a multiple of 4 and k of 16, or with bfloat16 x or a `packing` both
- * of 32. `format` is for a group of up to VECTOR_ROWS, and `many` for a larger one. They differ only
+ * of 32. `format` is for a group of few rows, and `many` for a larger one. They differ only
  * with a `packing`. */
 typedef struct {
     const char *x, *w;
@@ -59,8 +58,9 @@ typedef struct {
     Claims claims;
 } Product;
 
+/* Unpacking for the tiles takes as many instructions as the vector units need for so many rows. */
 INLINE Format format_of(const Product *p, int64_t rows) {
-    return rows > VECTOR_ROWS ? p->many : p->format;
+    return rows > (p->format == INTEGERS ? 8 : 4) ? p->many : p->format;
 }
 
 static void multiply_block(const Block block, Format format) {

@@ -11,8 +11,9 @@ typedef __m256i integers;
 #define LANES 4
 #endif
 
-#define VECTOR(type, count) \
-    type __attribute__((vector_size(sizeof(type) * (count)), aligned(1), may_alias))
+/* The vector at an address of any alignment. */
+#define AT(type, address) (((struct __attribute__((packed, may_alias)) { type v; } *)(address))->v)
+#define VECTOR(type, count) type __attribute__((vector_size(sizeof(type) * (count))))
 typedef VECTOR(float, LANES) floats;
 typedef VECTOR(uint32_t, LANES) words;
 typedef VECTOR(int32_t, LANES) ints;
@@ -30,6 +31,16 @@ INLINE words load_bytes(const uint8_t *at) {
     return (words)_mm256_cvtepu8_epi32(_mm_loadl_epi64((const void *)at));
 #else
     return (words){at[0], at[1], at[2], at[3]};
+#endif
+}
+
+INLINE halves load_signed_bytes(const char *at) {
+#if LANES == 16
+    return (halves)_mm256_cvtepi8_epi16(_mm_loadu_si128((const void *)at));
+#elif LANES == 8
+    return (halves)_mm_cvtepi8_epi16(_mm_loadl_epi64((const void *)at));
+#else
+    return __builtin_convertvector(AT(VECTOR(int8_t, LANES), at), halves);
 #endif
 }
 
@@ -78,14 +89,16 @@ INLINE bytes look_up(bytes table, bytes index) {
 }
 
 /* Each lane gains the dot product of its two pairs of int16. */
-INLINE words add_products(words sum, pairs a, pairs b) {
+INLINE ints add_products(ints sum, pairs a, pairs b) {
 #if defined(__AVX512VNNI__)
-    return (words)_mm512_dpwssd_epi32((integers)sum, (integers)a, (integers)b);
+    return (ints)_mm512_dpwssd_epi32((integers)sum, (integers)a, (integers)b);
 #elif LANES > 4
-    return sum + (words)WIDEST(madd_epi16)((integers)a, (integers)b);
+    sum += (ints)WIDEST(madd_epi16)((integers)a, (integers)b);
+    __asm__ volatile("" : "+v"(sum)); /* Else GCC puts off the additions, and spills the products. */
+    return sum;
 #else
     const ints low_a = (ints)((words)a << 16) >> 16, low_b = (ints)((words)b << 16) >> 16;
-    return sum + (words)(low_a * low_b + ((ints)a >> 16) * ((ints)b >> 16));
+    return sum + low_a * low_b + ((ints)a >> 16) * ((ints)b >> 16);
 #endif
 }
 

@@ -13,7 +13,7 @@ INLINE void unpack(uint32_t *out, const Packing *p, int64_t strip, const char *w
         end = group == p->groups - 1 ? to : MIN(to, (group + 1) * p->group);
         for (int lane = 0; lane < BLOCK_N; lane += 2 * LANES) {
             floats scales[2], zeros[2];
-            UNROLLED for (int v = 0; v < 2; v++) {
+            EACH(v, 2) {
                 const int own = lane + v * LANES;
                 scales[v] = scales_of(p, block, own, codes) * factors_of(p, strip, own);
                 zeros[v] = zeros_of(p, block, own, codes) * scales[v];
@@ -21,12 +21,11 @@ INLINE void unpack(uint32_t *out, const Packing *p, int64_t strip, const char *w
             for (int64_t column = at; column < end; column += WORD) {
                 const char *word = w + column * column_bytes(codes);
                 uint32_t *first = out + (column - from) / 2 * BLOCK_N + lane;
-                fetch_ahead(word, lane, codes);
-                UNROLLED for (int j = 0; j < WORD; j += 2)
-                    UNROLLED for (int v = 0; v < 2; v++)
-                        *(pairs *)(first + j / 2 * BLOCK_N + v * LANES) = narrow_pairs(
-                            column_of(word, lane, v, j, codes) * scales[v] - zeros[v],
-                            column_of(word, lane, v, j + 1, codes) * scales[v] - zeros[v]);
+                fetch_ahead(word, lane, 2, codes);
+                EACH(j, WORD / 2) EACH(v, 2)
+                        AT(pairs, first + j * BLOCK_N + v * LANES) = narrow_pairs(
+                            column_of(word, lane, v, 2 * j, codes) * scales[v] - zeros[v],
+                            column_of(word, lane, v, 2 * j + 1, codes) * scales[v] - zeros[v]);
             }
         }
     }

@@ -4,7 +4,10 @@
  * follows, 4 * k bytes into the row.
  */
 #define MOST_ROWS (LANES == 16 ? 8 : 4)
-#define UNROLLED _Pragma("GCC unroll 8")
+#define MOST_VECTORS 4
+#define MOST_SUMS (2 * MOST_ROWS)
+#define BUSY 8 /* So many sums keep the units busy while each waits for its last step. */
+#define EACH(i, count) _Pragma("GCC unroll 16") for (int i = 0; i < (count); i++)
 
 typedef struct {
     float step, sum;
@@ -20,14 +23,14 @@ static Piece round_piece(int16_t *restrict to, const float *restrict values, int
     int32_t sum = 0;
     for (int64_t i = 0; i < count; i++) sum += rounded[i] = bits_of(values[i] * inverse + 0x1.8p23f);
     for (int64_t i = 0; i < count; i += WORD)
-        UNROLLED for (int j = 0; j < WORD; j++) to[i + j] = rounded[i + j / 2 + j % 2 * 4];
+        EACH(j, WORD) to[i + j] = rounded[i + j / 2 + j % 2 * 4];
     return (Piece){step, sum};
 }
 
 static Piece copy_piece(float *to, const float *values, int64_t count) {
     floats sums = {0};
     for (int64_t i = 0; i < count; i += LANES)
-        sums += *(floats *)(to + i) = *(const floats *)(values + i);
+        sums += AT(floats, to + i) = AT(floats, values + i);
     return (Piece){1, total(sums)};
 }
 
@@ -40,75 +43,75 @@ static void store_pieces(char *row, const float *values, int64_t k, int64_t piec
     }
 }
 
-/* Each gives `rows` of x times 2 * LANES rows of a strip, over the columns `from` to `to`. */
-INLINE void float_sums(floats sums[][2], const char *x, int64_t stride, const char *w, int lane,
-                       int64_t from, int64_t to, const int rows, const Codes codes) {
-    const int chains = MAX(4 / rows, 1); /* Enough sums that none waits for its last step. */
-    UNROLLED for (int i = 0; i < rows * chains; i++) sums[i][0] = sums[i][1] = (floats){0};
+/* A tile is `rows` of x times `vectors` of a strip's rows. Its sums are [rows][vectors]. */
+typedef struct {
+    int rows, vectors;
+    Codes codes;
+} Tile;
+
+/* Over the columns `from` to `to`, for the strip's rows from `lane` on. */
+INLINE void float_sums(floats *sums, const char *x, int64_t stride, const char *w, int lane,
+                       int64_t from, int64_t to, const Tile t) {
+    const int size = t.rows * t.vectors, chains = MAX(BUSY / size, 1);
+    EACH(i, size * chains) sums[i] = (floats){0};
     for (int64_t at = from; at < to; at += WORD) {
-        const char *word = w + at * column_bytes(codes);
-        fetch_ahead(word, lane, codes);
-        UNROLLED for (int j = 0; j < WORD; j++) {
-            const floats low = column_of(word, lane, 0, j, codes);
-            const floats high = column_of(word, lane, 1, j, codes);
-            UNROLLED for (int i = 0; i < rows; i++) {
-                const float input = ((const float *)(x + i * stride))[at + j];
-                sums[j % chains * rows + i][0] += input * low;
-                sums[j % chains * rows + i][1] += input * high;
-            }
+        const char *word = w + at * column_bytes(t.codes);
+        fetch_ahead(word, lane, t.vectors, t.codes);
+        EACH(j, WORD) {
+            floats column[MOST_VECTORS];
+            EACH(v, t.vectors) column[v] = column_of(word, lane, v, j, t.codes);
+            EACH(i, t.rows) EACH(v, t.vectors) sums[j % chains * size + i * t.vectors + v] +=
+                ((const float *)(x + i * stride))[at + j] * column[v];
         }
     }
-    UNROLLED for (int i = rows; i < rows * chains; i++)
-        sums[i % rows][0] += sums[i][0], sums[i % rows][1] += sums[i][1];
+    EACH(i, size * (chains - 1)) sums[i % size] += sums[size + i];
 }
 
-INLINE void integer_sums(floats sums[][2], const char *x, int64_t stride, const char *w, int lane,
-                         int64_t from, int64_t to, const int rows, const Codes codes) {
-    const int chains = LANES == 16 ? MAX(4 / rows, 1) : 1;
-    words exact[MOST_ROWS][2];
-    UNROLLED for (int i = 0; i < rows * chains; i++) exact[i][0] = exact[i][1] = (words){0};
+INLINE void integer_sums(floats *sums, const char *x, int64_t stride, const char *w, int lane,
+                         int64_t from, int64_t to, const Tile t) {
+    const int size = t.rows * t.vectors, chains = LANES == 16 ? MAX(BUSY / size, 1) : 1;
+    ints exact[MOST_SUMS];
+    EACH(i, size * chains) exact[i] = (ints){0};
     for (int64_t at = from; at < to; at += WORD) {
-        const char *word = w + at * column_bytes(codes);
-        fetch_ahead(word, lane, codes);
-        UNROLLED for (int j = 0; j < WORD / 2; j++) {
-            const pairs low = integers_of(word, lane, j, codes);
-            const pairs high = integers_of(word, lane + LANES, j, codes);
-            UNROLLED for (int i = 0; i < rows; i++) {
+        const char *word = w + at * column_bytes(t.codes);
+        fetch_ahead(word, lane, t.vectors, t.codes);
+        EACH(j, WORD / 2) {
+            pairs columns[MOST_VECTORS];
+            EACH(v, t.vectors) columns[v] = integers_of(word, lane + v * LANES, j, t.codes);
+            EACH(i, t.rows) EACH(v, t.vectors) {
                 uint32_t two;
                 memcpy(&two, x + i * stride + 2 * at + 4 * j, sizeof two);
-                words *sum = exact[j % chains * rows + i];
-                sum[0] = add_products(sum[0], low, (pairs)((words){0} + two));
-                sum[1] = add_products(sum[1], high, (pairs)((words){0} + two));
+                ints *sum = &exact[j % chains * size + i * t.vectors + v];
+                *sum = add_products(*sum, columns[v], (pairs)((words){0} + two));
             }
         }
     }
-    UNROLLED for (int i = rows; i < rows * chains; i++)
-        exact[i % rows][0] += exact[i][0], exact[i % rows][1] += exact[i][1];
-    UNROLLED for (int i = 0; i < rows; i++)
-        sums[i][0] = to_floats(exact[i][0]), sums[i][1] = to_floats(exact[i][1]);
+    EACH(i, size * (chains - 1)) exact[i % size] += exact[size + i];
+    EACH(i, size) sums[i] = to_floats((words)exact[i]);
 }
 
 /* One strip times `rows` of x. The last three are constants, so the sums stay in registers. */
 INLINE void strip_tile(const Packing *p, int64_t strip, const char *x, const char *w, float *y,
                        const int rows, const Codes codes, const Format format) {
+    const Tile t = {rows, LANES < 16 && rows <= 2 && format == INTEGERS ? MOST_VECTORS : 2, codes};
     const int64_t n = padded(p->rows), k = padded(p->columns), stride = p->stride;
     const Piece *piece = (const Piece *)(x + 4 * k);
-    floats totals[MOST_ROWS][BLOCK_N / LANES];
-    memset(totals, 0, rows * sizeof totals[0]);
+    volatile floats totals[MOST_ROWS][BLOCK_N / LANES]; /* They leave the registers to the sums. */
+    EACH(i, rows) EACH(v, BLOCK_N / LANES) totals[i][v] = (floats){0};
     int64_t block = strip * p->groups, group_end = p->group;
     for (int64_t at = 0; at < p->columns; at += p->piece, piece++) {
         if (at == group_end) block++, group_end += p->group;
-        for (int lane = 0; lane < BLOCK_N; lane += 2 * LANES) {
+        for (int lane = 0; lane < BLOCK_N; lane += t.vectors * LANES) {
             const int64_t to = MIN(at + p->piece, k);
-            floats sums[MOST_ROWS][2];
-            if (format == INTEGERS) integer_sums(sums, x, stride, w, lane, at, to, rows, codes);
-            else float_sums(sums, x, stride, w, lane, at, to, rows, codes);
-            UNROLLED for (int v = 0; v < 2; v++) {
+            floats sums[MOST_SUMS];
+            if (format == INTEGERS) integer_sums(sums, x, stride, w, lane, at, to, t);
+            else float_sums(sums, x, stride, w, lane, at, to, t);
+            EACH(v, t.vectors) {
                 const floats scales = scales_of(p, block, lane + v * LANES, codes);
                 const floats zeros = zeros_of(p, block, lane + v * LANES, codes);
-                UNROLLED for (int i = 0; i < rows; i++) {
+                EACH(i, rows) {
                     const Piece *its = (const Piece *)((const char *)piece + i * stride);
-                    floats sum = sums[i][v];
+                    floats sum = sums[i * t.vectors + v];
                     if (codes != FP8) sum -= zeros * its->sum;
                     if (format == INTEGERS) sum *= its->step;
                     totals[i][lane / LANES + v] += sum * scales;
@@ -116,13 +119,14 @@ INLINE void strip_tile(const Packing *p, int64_t strip, const char *x, const cha
             }
         }
     }
-    for (int i = 0; i < rows; i++)
-        for (int lane = 0; lane < BLOCK_N; lane += LANES)
-            *(floats *)(y + i * n + lane) = totals[i][lane / LANES] * factors_of(p, strip, lane);
+    EACH(v, BLOCK_N / LANES) {
+        const floats factors = factors_of(p, strip, v * LANES);
+        EACH(i, rows) AT(floats, y + i * n + v * LANES) = totals[i][v] * factors;
+    }
 }
 
 INLINE void strips(const Block b, const Codes codes, const Format format) {
-    const Packing *p = b.packing;
+    const Packing own = *b.packing, *p = &own; /* A vector that is stored might alias the other. */
     for (int64_t j = 0; j < b.columns; j += BLOCK_N) {
         const int64_t strip = b.strip + j / BLOCK_N;
         const char *w = b.w + j / BLOCK_N * b.k * column_bytes(codes);

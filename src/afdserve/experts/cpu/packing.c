@@ -24,26 +24,17 @@ typedef struct Packing {
 INLINE int64_t padded(int64_t size) { return (size + BLOCK_N - 1) / BLOCK_N * BLOCK_N; }
 INLINE int64_t column_bytes(Codes codes) { return codes == FP8 ? BLOCK_N : BLOCK_N / 2; }
 
-/* What a block's integers are multiplied by. Blocks are counted over all strips and their groups. */
+/* Blocks are counted over all strips and their groups. */
 INLINE floats scales_of(const Packing *p, int64_t block, int lane, const Codes codes) {
-    const float unit = codes == FP8 ? FP8_UNIT : codes == FP4 ? 0.5f : 1;
-    const int64_t size = codes == FP4 ? 1 : codes == FP8 || p->scale_type == FLOAT32 ? 4 : 2;
-    const char *at = p->scales + (block * BLOCK_N + lane) * size;
-    bytes shared;
-    if (p->scale_lanes == 1) {
-        const char *one = p->scales + block * size;
-        if (size == 4) shared = (bytes)((words){0} + *(const uint32_t *)one);
-        if (size == 2) shared = (bytes)((pairs){0} + *(const uint16_t *)one);
-        if (size == 1) shared = (bytes){0} + *(const uint8_t *)one;
-        at = (const char *)&shared;
+    const int64_t at = block * BLOCK_N + lane;
+    if (codes == FP8 && p->scale_lanes == 1) return ((const float *)p->scales)[block] - (floats){0};
+    if (codes == FP4) {
+        if (p->scale_type == E8M0) return (floats)(load_bytes((const uint8_t *)p->scales + at) << 23);
+        return from_float16(load_signed_bytes(p->scales + at) << 7 & 0xBF80);
     }
-    if (size == 4) return *(const floats *)at * unit;
-    if (size == 2 && p->scale_type == BFLOAT16) return from_bfloat16(*(const halves *)at);
-    if (size == 2) return from_float16(*(const halves *)at);
-    if (p->scale_type == E8M0) return (floats)(load_bytes((const uint8_t *)at) << 23) * unit;
-    typedef VECTOR(int8_t, LANES) narrowest;
-    const halves bits = __builtin_convertvector(*(const narrowest *)at, halves);
-    return from_float16(bits << 7 & 0xBF80) * (FP8_UNIT * unit);
+    if (codes == FP8 || p->scale_type == FLOAT32) return AT(floats, p->scales + 4 * at);
+    const halves bits = AT(halves, p->scales + 2 * at);
+    return p->scale_type == BFLOAT16 ? from_bfloat16(bits) : from_float16(bits);
 }
 
 INLINE floats zeros_of(const Packing *p, int64_t block, int lane, const Codes codes) {
@@ -51,31 +42,33 @@ INLINE floats zeros_of(const Packing *p, int64_t block, int lane, const Codes co
     return (floats){0} + (float)(codes == INT4 ? INT4_ZERO : codes == FP4 ? FP4_ZERO : 0);
 }
 
+/* It includes what `scales_of` and `column_of` leave out. */
 INLINE floats factors_of(const Packing *p, int64_t strip, int lane) {
-    if (p->factors && p->factor_lanes > 1) return *(const floats *)(p->factors + strip * BLOCK_N + lane);
-    return (floats){0} + (p->factors ? p->factors[strip] : 1);
+    const float unit = (p->codes == FP8 || p->scale_type == E4M3 ? FP8_UNIT : 1) * (p->codes == FP4 ? 0.5f : 1);
+    if (p->factor_lanes > 1) return AT(floats, p->factors + strip * BLOCK_N + lane) * unit;
+    return (floats){0} + (p->factors ? p->factors[strip] : 1) * unit;
 }
 
 /* The integers of columns j and j + 4 of the WORD at `w`, for LANES rows from `lane` on. */
 INLINE pairs integers_of(const char *w, int lane, const int j, const Codes codes) {
-    const pairs word = *(const pairs *)(w + 4 * lane);
+    const pairs word = AT(pairs, w + 4 * lane);
     if (codes == INT4 && j == 3) return word >> 12;
     if (codes == INT4) return word >> 4 * j & 15;
     static const uint8_t TABLE[] = {FP4_INTEGERS, FP4_INTEGERS, FP4_INTEGERS, FP4_INTEGERS};
-    const pairs two = (pairs)look_up(*(const bytes *)TABLE, (bytes)(word >> j % 2 * 4 & 0x0F0F));
+    const pairs two = (pairs)look_up(AT(bytes, TABLE), (bytes)(word >> j % 2 * 4 & 0x0F0F));
     if (j < 2) return two & 0xFF;
     return two >> 8;
 }
 
-/* Column j of the WORD at `w`, for the first or second LANES rows from `lane` on. */
-INLINE floats column_of(const char *w, int lane, const int which, const int j, const Codes codes) {
+/* Column j of the WORD at `w`, for the v'th LANES rows from `lane` on. */
+INLINE floats column_of(const char *w, int lane, const int v, const int j, const Codes codes) {
     if (codes == FP8) {
-        const pairs two = *(const pairs *)(w + j / 2 * 2 * BLOCK_N + 2 * lane);
+        const pairs two = AT(pairs, w + j / 2 * 2 * BLOCK_N + 2 * (lane + v / 2 * 2 * LANES));
         const pairs bits = (pairs)((signed_pairs)(two << (j % 2 ? 0 : 8)) >> 1) & 0xBF80;
-        return from_float16(half_of(bits, which));
+        return from_float16(half_of(bits, v % 2));
     }
-    lane += which * LANES;
-    const words code = *(const words *)(w + 4 * lane) >> 4 * j;
+    lane += v * LANES;
+    const words code = AT(words, w + 4 * lane) >> 4 * j;
 #if LANES == 16
     const floats table = codes == FP4 ? (floats){FP4_INTEGERS}
                                       : (floats){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
@@ -87,9 +80,9 @@ INLINE floats column_of(const char *w, int lane, const int which, const int j, c
 #endif
 }
 
-/* A pass over 2 * LANES rows from `lane` on asks for its share of a later WORD. */
-INLINE void fetch_ahead(const char *w, int lane, const Codes codes) {
+/* A pass over `vectors` of rows from `lane` on asks for its share of a later WORD. */
+INLINE void fetch_ahead(const char *w, int lane, const int vectors, const Codes codes) {
     const int row_bytes = WORD * column_bytes(codes) / BLOCK_N;
-    for (int at = 0; at < 2 * LANES * row_bytes; at += 64)
+    for (int at = 0; at < vectors * LANES * row_bytes; at += 64)
         __builtin_prefetch(w + AHEAD + lane * row_bytes + at, 0, 2);
 }

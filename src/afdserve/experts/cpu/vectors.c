@@ -8,7 +8,7 @@
 #define AHEAD 2048 /* bytes; the hardware's own prefetching stops at every page */
 
 INLINE floats load(const char *at, const Format format) {
-    return format == WIDENED ? from_bfloat16(*(const halves *)at) : *(const floats *)at;
+    return format == WIDENED ? from_bfloat16(AT(halves, at)) : AT(floats, at);
 }
 
 INLINE floats multiply_add(floats sum, floats x, floats w, const Format format) {
@@ -44,7 +44,7 @@ INLINE void tile(const char *x, const char *w, float *y, int64_t n, int64_t k, i
         }
 #pragma GCC unroll 4
         for (int i = 0; i < rows; i++) {
-            const floats input = *(const floats *)(x + (i * k + at) * x_size);
+            const floats input = AT(floats, x + (i * k + at) * x_size);
 #pragma GCC unroll 4
             for (int j = 0; j < TILE_N; j++)
                 sums[i][j] = multiply_add(sums[i][j], input, weights[j], format);

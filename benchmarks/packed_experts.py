@@ -1,0 +1,94 @@
+"""One layer of Qwen3-30B-A3B's shape on the CPU: each packed format against bfloat16.
+
+If kt-kernel is installed, it computes the same weights in its nearest format.
+"""
+
+import argparse
+import importlib.util
+import statistics
+import time
+
+import torch
+
+from afdserve.experts.cpu import CpuExperts
+from afdserve.experts.reference import ExpertWeights, reference_experts
+from tests.experts import packed_cases
+
+EXPERTS, HIDDEN, WIDTH, TOP_K = 128, 2048, 768, 8
+DISTINCT = 4
+"""So many experts are drawn, and the rest are copies."""
+
+
+def seeded_layer(name, device="cpu"):
+    if name == "bf16":
+        shapes = (2 * WIDTH, HIDDEN), (HIDDEN, WIDTH)
+        few = ExpertWeights(*((torch.randn(DISTINCT, *s) / s[1] ** 0.5).bfloat16() for s in shapes))
+    else:
+        few = packed_cases.seeded_layer(name, DISTINCT, HIDDEN, WIDTH)
+    return few.converted(lambda x: torch.cat([x.to(device)] * (EXPERTS // DISTINCT)))
+
+
+def seeded_requests(tokens, count, device="cpu"):
+    """Requests of few tokens take the experts in turn, so that no cache holds their weights."""
+    draw, requests = torch.Generator().manual_seed(tokens), []
+    for turn in range(count):
+        weights, ids = torch.rand(tokens, EXPERTS, generator=draw).topk(TOP_K)
+        ids = (torch.arange(TOP_K)[None] + turn * TOP_K) % EXPERTS if tokens == 1 else ids
+        hidden = torch.randn(tokens, HIDDEN, generator=draw).bfloat16()
+        requests.append([x.to(device) for x in (hidden, ids.int(), weights.softmax(1))])
+    return requests
+
+
+def error_of(kernel, layer, request):
+    wanted = reference_experts(layer, request[0].float(), *request[1:])
+    return float((kernel(*request) - wanted).norm() / wanted.norm())
+
+
+def read_bytes(layer, requests):
+    touched = statistics.fmean(len(ids.unique()) for _, ids, _ in requests)
+    return touched * sum(x[0].nbytes for x in layer.tensors().values())
+
+
+def seconds(kernel, requests, summary):
+    time.sleep(0.2)  # The other library's threads spin for a while.
+    times = []
+    for request in [requests[-1], *requests]:
+        started = time.perf_counter()
+        kernel(*request)
+        times.append(time.perf_counter() - started)
+    return summary(times[1:])
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    formats = ["fp8", "int4", "int4-32", "int4-zeros", "mxfp4", "nvfp4"]
+    parser.add_argument("--formats", nargs="+", choices=packed_cases.FORMATS, default=formats)
+    parser.add_argument("--tokens", nargs="+", type=int, default=[1, 8, 32, 128, 512])
+    parser.add_argument("--best", action="store_true", help="the best call, not the median")
+    args = parser.parse_args()
+    summary, plain = min if args.best else statistics.median, {}
+    print(f"{torch.get_num_threads()} threads; OMP_NUM_THREADS changes that")
+    print("format      tokens       ms    GB/s  over bf16    error    kt ms  over kt  kt error")
+    for name in ["bf16", *args.formats]:
+        layer, peer = seeded_layer(name), None
+        if importlib.util.find_spec("kt_kernel"):
+            from benchmarks.packed_kt import kt_experts
+
+            peer = kt_experts(name, layer, TOP_K, max(args.tokens))
+        ours = CpuExperts(layer)
+        for tokens in args.tokens:
+            requests = seeded_requests(tokens, max(128 // tokens, 5))
+            took = seconds(ours, requests, summary)
+            sample = [x[:8] for x in requests[0]]
+            line = (
+                f"{name:12}{tokens:6} {1e3 * took:8.2f} {read_bytes(layer, requests) / took / 1e9:7.1f}"
+                f" {plain.setdefault(tokens, took) / took:10.2f} {error_of(ours, layer, sample):8.4f}"
+            )
+            if peer:
+                theirs = seconds(peer, requests, summary)
+                line += f" {1e3 * theirs:8.2f} {theirs / took:8.2f} {error_of(peer, layer, sample):9.4f}"
+            print(line, flush=True)
+
+
+if __name__ == "__main__":
+    main()
