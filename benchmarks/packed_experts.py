@@ -79,14 +79,13 @@ def main():
         for tokens in args.tokens:
             requests = seeded_requests(tokens, max(128 // tokens, 5))
             took = seconds(ours, requests, summary)
-            sample = [x[:8] for x in requests[0]]
-            line = (
-                f"{name:12}{tokens:6} {1e3 * took:8.2f} {read_bytes(layer, requests) / took / 1e9:7.1f}"
-                f" {plain.setdefault(tokens, took) / took:10.2f} {error_of(ours, layer, sample):8.4f}"
-            )
+            sample, rate = [x[:8] for x in requests[0]], read_bytes(layer, requests) / took / 1e9
+            line = f"{name:12}{tokens:6} {1e3 * took:8.2f} {rate:7.1f}"
+            line += f" {plain.setdefault(tokens, took) / took:10.2f}"
+            line += f" {error_of(ours, layer, sample):8.4f}"
             if peer:
-                theirs = seconds(peer, requests, summary)
-                line += f" {1e3 * theirs:8.2f} {theirs / took:8.2f} {error_of(peer, layer, sample):9.4f}"
+                theirs, error = seconds(peer, requests, summary), error_of(peer, layer, sample)
+                line += f" {1e3 * theirs:8.2f} {theirs / took:8.2f} {error:9.4f}"
             print(line, flush=True)
 
 

@@ -1,7 +1,5 @@
 """A cache between a plain dispatch and combine, for the CPU, the interpreter and a GPU alike."""
 
-import dataclasses
-
 import torch
 
 from afdserve.attention.resident.policy import Policy
@@ -28,10 +26,6 @@ def seeded_layers(layers, experts, hidden, width, dtype, *, biases=False, gain=1
     return [layer() for _ in range(layers)]
 
 
-def converted(layer, function):
-    return dataclasses.replace(layer, **{n: function(t) for n, t in layer.tensors().items()})
-
-
 def shard_table(layers, experts, device="cpu"):
     """Two shards that take turns, so that no entry but the first equals its expert's number."""
     expert = torch.arange(experts, dtype=torch.int32, device=device)
@@ -40,7 +34,7 @@ def shard_table(layers, experts, device="cpu"):
 
 def seeded_batch(seed, tokens, real, top_k, layer, dtype):
     """Skewed routing with some repeated and invalid ids. Padding rows are NaN, with valid ids."""
-    generator, (experts, size, _) = torch.Generator().manual_seed(seed), layer.down.shape
+    generator, experts, size = torch.Generator().manual_seed(seed), len(layer.up), layer.sizes[0]
     hidden = torch.randn(tokens, size, generator=generator).to(dtype)
     weights, skew, odd = torch.rand(3, tokens, top_k, generator=generator)
     ids = ((1 - skew**2) * experts).int()
@@ -94,13 +88,13 @@ def check_same(state, twin):
         assert torch.equal(getattr(state, name).cpu(), getattr(twin, name)), name
 
 
-def check_steps(cache, layers, steps, top_k):
+def check_steps(cache, layers, steps, top_k, dtype=None):
     """Run `steps` of (tokens, real tokens) through a StreamCache, beside the reference policy."""
     state, device = cache.state, cache.state.owners.device
-    twin, policy = twin_of(state)
+    (twin, policy), dtype = twin_of(state), dtype or layers[0].up.dtype
     for step, (tokens, real) in enumerate(steps):
         for index, layer in enumerate(layers):
-            batch = seeded_batch(step * 100 + index, tokens, real, top_k, layer, layer.up.dtype)
+            batch = seeded_batch(step * 100 + index, tokens, real, top_k, layer, dtype)
             torch.cuda.synchronize(device)
             state.arrived[index] //= 1 + step % 2  # As if half of the copies were still under way.
             twin.arrived.copy_(state.arrived)

@@ -13,8 +13,10 @@ from afdserve.attention.resident.policy_kernels import KernelPolicy
 from afdserve.attention.resident.state import FULL_SCORE, CacheState, Rates, copies_in
 from afdserve.attention.resident.stream_cache import StreamCache
 from afdserve.experts.cuda.card import Card
+from afdserve.experts.reference import ACTIVATIONS
 from afdserve.placement import NOBODY
 from tests.attention.resident import cases
+from tests.experts import packed_cases
 
 NAMES = ("Stream", "Event", "stream", "current_stream", "synchronize")
 
@@ -51,6 +53,13 @@ def check_decisions(seed, layers=3):
         assert copies_in(state.fetches) == copies_in(twin.fetches)
 
 
+def check_packed(name, hidden, width, steps, **options):
+    layers = [packed_cases.seeded_layer(name, 6, hidden, width, **options)]
+    cache = StreamCache(layers, cases.shard_table(1, 6), 3, cases.RATES, layers)
+    cases.check_steps(cache, layers, steps, 3, torch.float16)
+    return cache.pick_counts()
+
+
 def replace_cuda():
     mock.patch.multiple(torch.cuda, **{name: getattr(torch.cpu, name) for name in NAMES}).start()
     torch.cuda.is_current_stream_capturing = lambda: False
@@ -60,6 +69,7 @@ def replace_cuda():
 
 def briefly():
     assert min(check(4, [(2, 1), (4, 4)], experts=4, top_k=8)) > 0
+    assert check_packed("int4-zeros", 32, 16, [(2, 2)]).fetched
 
 
 def at_length():
@@ -71,7 +81,23 @@ def at_length():
         check_decisions(seed)
 
 
+def packed():
+    for turn, name in enumerate(packed_cases.FORMATS):
+        activation, biases = list(ACTIVATIONS)[turn % 4], torch.float16 if turn % 3 else None
+        options = {"activation": activation, "biases": biases}
+        assert check_packed(name, 256, 128, [(2, 2)], **options).fetched
+        check_packed(name, 168, 41 + turn % 2 * 7, [(3, 2)], weight_on_input=True)
+    check_packed(
+        "mxfp4",
+        96,
+        96,
+        [(30, 30), (60, 60), (130, 130)],
+        activation="swigluoai",
+        biases=torch.float16,
+    )
+
+
 if __name__ == "__main__":
     replace_cuda()
-    {"briefly": briefly, "at_length": at_length}[sys.argv[1]]()
+    {"briefly": briefly, "at_length": at_length, "packed": packed}[sys.argv[1]]()
     print("kernels agree")

@@ -8,7 +8,8 @@ import msgspec
 import pytest
 import torch
 
-from afdserve.attention.resident.residents import expert_bytes, slots_for, work_bytes
+from afdserve.attention.resident.cache import expert_bytes
+from afdserve.attention.resident.residents import slots_for, work_bytes
 from afdserve.backends.cpu import CpuBackend
 from afdserve.config import parse_config, parse_room
 from afdserve.errors import AfdError, ConfigError, ProtocolError
@@ -131,17 +132,13 @@ def test_a_link_that_was_lost_since_connecting_is_waited_for():
         assert exchange.keep_experts() > 6 * SIZE
 
 
-@pytest.mark.parametrize("obstacle", ["bfloat16 and float16", "one shape, dtype"])
-def test_auto_keeps_none_of_what_a_given_room_is_refused(obstacle, monkeypatch):
+def test_auto_keeps_none_of_what_a_given_room_is_refused(monkeypatch):
     with Deployment() as d:
-        ffn = d.sharing_ffn()
+        d.sharing_ffn()
         auto, given = d.attention(0), d.attention(1, resident_experts="20%")
-        if "float16" in obstacle:
-            monkeypatch.setattr(CpuBackend, "graphs", True)
-        else:
-            ffn.sharing.copy = HostCopy.taking([toy.weights(0), toy.weights(1, range(3))])
+        monkeypatch.setattr(CpuBackend, "graphs", True)
         assert auto.keep_experts(spare=1 << 30) == 0
-        with pytest.raises(ConfigError, match=obstacle):
+        with pytest.raises(ConfigError, match="bfloat16 and float16"):
             given.keep_experts()
 
 
@@ -151,7 +148,7 @@ def test_warming_up_leaves_no_copy_pending_for_a_capture():
         exchange = resident(d, "60%")
         exchange.rings = False
         exchange.warm_up()
-        cache = exchange._residents.cache
+        (cache,) = exchange._residents.cache._caches
         assert cache.state.most_staged and cache._staged_layer is None
 
 

@@ -11,6 +11,7 @@ from afdserve.backends import backend_of
 from afdserve.experts.host_copy import HostCopy
 from afdserve.experts.reference import ACTIVATIONS
 from tests.attention.resident import cases
+from tests.experts import packed_cases
 
 pytestmark = pytest.mark.gpu
 GPU = torch.device("cuda", 0)
@@ -21,8 +22,8 @@ LAYERS, EXPERTS, TOP_K = 3, 24, 4
 def stream_cache():
     copies = []
 
-    def make(slots, dtype=torch.bfloat16, hidden=320, width=96, **options):
-        seeded = cases.seeded_layers(LAYERS, EXPERTS, hidden, width, dtype, **options)
+    def make(slots, dtype=torch.bfloat16, hidden=320, width=96, seeded=None, **options):
+        seeded = seeded or cases.seeded_layers(LAYERS, EXPERTS, hidden, width, dtype, **options)
         copies.append(HostCopy.taking(seeded))
         layers, mapped = copies[-1].layers(), copies[-1].layers(backend_of(GPU))
         owners = cases.shard_table(LAYERS, EXPERTS, GPU)
@@ -46,6 +47,26 @@ def test_activations_biases_and_uneven_sizes(stream_cache, activation):
     options = {"biases": True, "weight_on_input": activation == "gelu", "gain": 4}
     layers, cache = stream_cache(30, torch.float16, activation=activation, **options)
     cases.check_steps(cache, layers, [(3, 3), (90, 80)], TOP_K)
+
+
+@pytest.mark.parametrize("name", packed_cases.FORMATS)
+@pytest.mark.parametrize(
+    ("dtype", "sizes", "options"),
+    [
+        (torch.bfloat16, (512, 256), {}),
+        (torch.float16, (168, 41), {"weight_on_input": True}),
+        (torch.bfloat16, (480, 96), {"activation": "swigluoai", "biases": torch.bfloat16}),
+    ],
+)
+def test_packed_experts_with_every_tile(stream_cache, name, dtype, sizes, options):
+    seeded = [
+        packed_cases.seeded_layer(name, EXPERTS, *sizes, seed=n, **options) for n in range(LAYERS)
+    ]
+    layers, cache = stream_cache(30, seeded=seeded)
+    cases.check_steps(
+        cache, layers, [(1, 1), (8, 5), (90, 90), (180, 170), (300, 300)], TOP_K, dtype
+    )
+    assert min(cache.pick_counts()) > 0
 
 
 def test_unpinned_experts_are_never_fetched():

@@ -60,7 +60,7 @@ def test_every_pick_is_computed_and_counted_once(slots, steps, halves, fetch_s, 
 
 def test_float32_weights_that_came_from_bfloat16_follow_their_slots():
     narrow = cases.seeded_layers(LAYERS, EXPERTS, 32, 16, torch.bfloat16)
-    layers = [cases.converted(layer, torch.Tensor.float) for layer in narrow]
+    layers = [layer.converted(torch.Tensor.float) for layer in narrow]
     cache = HostCache(layers, cases.shard_table(LAYERS, EXPERTS), 6, RATES)
     run(cache, layers, [(4, 4)] * 3)
     assert min(cache.pick_counts()) > 0

@@ -1,5 +1,7 @@
 """Compiles what StreamCache launches for each generation of card. It needs no GPU."""
 
+import re
+
 import pytest
 import torch
 import triton
@@ -14,11 +16,12 @@ from afdserve.attention.resident.state import FIRST_SLOT, CacheState
 from afdserve.backends.cpu import CpuBackend
 from afdserve.experts.cuda.card import Card
 from afdserve.experts.cuda.slot_experts import SlotExperts
-from afdserve.experts.cuda.tiles import WIDE
+from afdserve.experts.cuda.tiles import PACKED, WIDE
 from tests.attention.resident import cases
+from tests.experts.packed_cases import seeded_layer
 
 pytestmark = pytest.mark.slow
-SHARED_KIB = {80: 163, 89: 99, 90: 227, 100: 227, 120: 99}
+SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 
 
 @pytest.fixture(params=SHARED_KIB)
@@ -52,7 +55,8 @@ def test_the_policy_and_the_fetch_compile(card):
 
 def products(card, layer, tokens, tiles=None):
     picks = torch.zeros(tokens, 8, dtype=torch.int32)
-    hidden = layer.up.new_zeros(tokens, layer.up.shape[2])
+    dtype = torch.bfloat16 if layer.format.layouts else layer.up.dtype
+    hidden = torch.zeros(tokens, layer.sizes[0], dtype=dtype)
     experts = SlotExperts(empty_slots(layer, 1, picks.device), FIRST_SLOT, card)
     experts(hidden, picks, picks.float(), cases.shard_table(1, 128)[0], tiles)
 
@@ -69,3 +73,19 @@ def test_other_experts_compile(card, activation):
     options = {"activation": activation, "biases": True, "weight_on_input": True}
     products(card[0], cases.seeded_layers(1, 1, 320, 96, torch.float16, **options)[0], 1)
     assert len(card[1]) == 4
+
+
+def test_every_packed_tile_fits_the_card(card):
+    layer = seeded_layer("fp8", 1, 2048, 768)
+    for tiles in PACKED.values():
+        products(card[0], layer, 512, tiles)
+
+
+@pytest.mark.parametrize("name", ["fp8-channel", "int4-zeros", "int4-ordered", "mxfp4", "nvfp4"])
+def test_packed_experts_compile_without_fp8_or_fp4_instructions(card, name):
+    gpt_oss = {"activation": "swigluoai", "biases": torch.bfloat16} if name == "mxfp4" else {}
+    layer = seeded_layer(name, 1, 480 if gpt_oss else 512, 288 if gpt_oss else 256, **gpt_oss)
+    products(card[0], layer, 1)
+    fetch(layer, layer, torch.zeros(2, dtype=torch.int32))
+    code = [kernel.asm["ptx"] for kernel in card[1] if kernel.name == "multiply"]
+    assert len(code) == 2 and all("mma" in x and not re.search("e4m3|e2m1|ue8m0", x) for x in code)

@@ -4,8 +4,10 @@ import sys
 
 import pytest
 
+LONG = [pytest.param(name, marks=pytest.mark.slow) for name in ("at_length", "packed")]
 
-@pytest.mark.parametrize("cases", ["briefly", pytest.param("at_length", marks=pytest.mark.slow)])
+
+@pytest.mark.parametrize("cases", ["briefly", *LONG])
 def test_the_interpreted_kernels_decide_and_compute_as_the_reference(cases):
     result = subprocess.run(
         [sys.executable, "-m", "tests.attention.resident.interpreted_cache", cases],

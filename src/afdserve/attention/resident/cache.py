@@ -1,9 +1,8 @@
 """The contract of a cache of experts on an attention device."""
 
-import dataclasses
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
@@ -21,21 +20,22 @@ def copy_experts(
 
 
 def empty_slots(like: ExpertWeights, slots: int, device: torch.device) -> ExpertWeights:
-    tensors = like.tensors().items()
-    room: dict[str, Any] = {n: x.new_empty(slots, *x.shape[1:], device=device) for n, x in tensors}
-    return dataclasses.replace(like, **room)
+    return like.converted(lambda x: x.new_empty(slots, *x.shape[1:], device=device))
+
+
+def expert_bytes(layer: ExpertWeights) -> int:
+    return sum(tensor[0].nbytes for tensor in layer.tensors().values())
 
 
 def _kind(layer: ExpertWeights) -> object:
-    tensors = [(tensor.shape, tensor.dtype) for tensor in layer.tensors().values()]
-    return tensors, layer.activation, layer.weight_on_input
+    tensors = {name: (x.shape, x.dtype) for name, x in layer.tensors().items()}
+    return tensors, layer.format.layouts, layer.activation, layer.weight_on_input
 
 
-def check_alike(layers: Sequence[ExpertWeights]) -> None:
-    """Any layer's expert must fit any slot."""
-    alike = all(_kind(layer) == _kind(layers[0]) for layer in layers)
-    if not alike or not all(x.is_contiguous() for one in layers for x in one.tensors().values()):
-        raise ConfigError("the layers are not contiguous and of one shape, dtype and activation")
+def runs_of(layers: Sequence[ExpertWeights]) -> list[slice]:
+    """Neighbours whose experts fit the same slots."""
+    lengths = [len(list(run)) for _, run in itertools.groupby(layers, _kind)]
+    return [slice(*ends) for ends in itertools.pairwise([0, *itertools.accumulate(lengths)])]
 
 
 class ResidentCache(ABC):
@@ -55,7 +55,11 @@ class ResidentCache(ABC):
         NOBODY outside this rank's slice. The cache rewrites it in place from here on. It takes no
         more `slots` than there are experts, and starts full.
         """
-        check_alike(layers)
+        tensors = [tensor for layer in layers for tensor in layer.tensors().values()]
+        if len(runs_of(layers)) > 1 or not all(tensor.is_contiguous() for tensor in tensors):
+            raise ConfigError(
+                "the layers are not contiguous and of one shape, dtype and activation"
+            )
         shape = len(layers), len(layers[0].up)
         if (owners.shape, owners.dtype) != (shape, torch.int32) or not owners.is_contiguous():
             raise ValueError(f"The owner table must be a contiguous int32 tensor of {shape}.")

@@ -3,6 +3,8 @@
 A graph cannot hold a DMA whose addresses change, so a kernel reads across the link instead.
 """
 
+import math
+
 import torch
 import triton
 import triton.language as tl
@@ -13,8 +15,8 @@ from afdserve.backends.cuda.early_launch import after_previous
 from afdserve.experts.reference import ExpertWeights
 
 PROGRAMS = 64
-BLOCK = 8192
-"""Elements that a program has in flight. Together they must cover the link's latency."""
+BLOCK_BYTES = 16384
+"""What a program has in flight. Together they must cover the link's latency."""
 
 
 @triton.jit
@@ -29,17 +31,12 @@ def _copy(source, target, copies, count, SIZE: tl.constexpr, BLOCK: tl.constexpr
 
 @triton.jit
 def _fetch(  # type: ignore[no-untyped-def]
-    copies, up, down, up_bias, down_bias, to_up, to_down, to_up_bias, to_down_bias,
-    HIDDEN: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr,
-):  # fmt: skip
+    copies, sources, targets, SIZES: tl.constexpr, BLOCKS: tl.constexpr, EARLY: tl.constexpr
+):
     after_previous(EARLY)
     count = tl.load(copies)
-    _copy(up, to_up, copies, count, 2 * WIDTH * HIDDEN, BLOCK)
-    _copy(down, to_down, copies, count, HIDDEN * WIDTH, BLOCK)
-    if up_bias is not None:
-        _copy(up_bias, to_up_bias, copies, count, 2 * WIDTH, BLOCK)
-    if down_bias is not None:
-        _copy(down_bias, to_down_bias, copies, count, HIDDEN, BLOCK)
+    for part in tl.static_range(len(sources)):
+        _copy(sources[part], targets[part], copies, count, SIZES[part], BLOCKS[part])
 
 
 def fetch(
@@ -47,11 +44,12 @@ def fetch(
     cached: ExpertWeights,
     copies: torch.Tensor,
     programs: int = PROGRAMS,
-    block: int = BLOCK,
+    block_bytes: int = BLOCK_BYTES,
 ) -> None:
     """Queue `copies`, laid out like `CacheState.fetches`. The device must reach `source`."""
+    sources, targets = tuple(source.tensors().values()), tuple(cached.tensors().values())
     _fetch[(programs,)](
-        copies, source.up, source.down, source.up_bias, source.down_bias,
-        cached.up, cached.down, cached.up_bias, cached.down_bias, *cached.down.shape[1:], block,
+        copies, sources, targets, tuple(math.prod(x.shape[1:]) for x in sources),
+        tuple(block_bytes // x.itemsize for x in sources),
         num_warps=8, **backend_of(copies.device).early_launch,
     )  # fmt: skip

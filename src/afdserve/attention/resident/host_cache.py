@@ -25,7 +25,8 @@ class HostCache(ResidentCache):
         cached.up_bias, cached.down_bias = (
             bias if bias is None else bias.float() for bias in (cached.up_bias, cached.down_bias)
         )
-        cached.up[0] = cached.down[0] = torch.nan
+        if cached.up.is_floating_point():
+            cached.up[0] = cached.down[0] = torch.nan
         self._experts = CpuExperts(cached)
         self._fill(cached)
 

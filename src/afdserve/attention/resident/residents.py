@@ -9,8 +9,15 @@ from dataclasses import dataclass
 import torch
 
 from afdserve.attention.link import Link
-from afdserve.attention.resident.cache import ResidentCache, check_alike, copy_experts, empty_slots
+from afdserve.attention.resident.cache import (
+    ResidentCache,
+    copy_experts,
+    empty_slots,
+    expert_bytes,
+    runs_of,
+)
 from afdserve.attention.resident.host_cache import HostCache
+from afdserve.attention.resident.runs import RunCaches
 from afdserve.attention.resident.source import ExpertSource
 from afdserve.attention.resident.state import MAX_SLOTS, Rates, own_experts
 from afdserve.backends.base import Backend
@@ -27,26 +34,16 @@ TIMED_EXPERTS = 4
 GIB = 1 << 30
 
 
-def expert_bytes(layer: ExpertWeights) -> int:
-    return sum(tensor[0].nbytes for tensor in layer.tensors().values())
-
-
 def work_bytes(layer: ExpertWeights, picks: int) -> int:
     """What computing so many resident picks takes beside the slots, with rows of 16 bits."""
-    return 2 * picks * sum(layer.down.shape[1:])
+    return 2 * picks * sum(layer.sizes)
 
 
 def _borrow(links: Sequence[Link], caller: Caller, context: LaneContext) -> ExpertSource:
     """The experts to keep. Raises `ConfigError`, with the reason alone, if there are none."""
     if context.backend.graphs and context.identity.dtype == "float32":
         raise ConfigError("a GPU keeps only bfloat16 and float16 experts")
-    source = ExpertSource(links, caller, context.identity)
-    try:
-        check_alike(source.copy.layers())
-    except ConfigError:
-        source.copy.region.close()
-        raise
-    return source
+    return ExpertSource(links, caller, context.identity)
 
 
 def slots_for(
@@ -54,7 +51,8 @@ def slots_for(
 ) -> int:
     """`spare` is the device memory that the slots and their work may take, if that is known."""
     most = len(layers) * len(own)
-    size, total = expert_bytes(layers[0]), sum(len(layer.up) for layer in layers)
+    size = math.ceil(statistics.fmean(map(expert_bytes, layers)))
+    total = sum(len(layer.up) for layer in layers)
     fitting = total if spare is None else max(spare - work_bytes(layers[0], picks), 0) // size
     if room.is_auto:
         return min(fitting, most, MAX_SLOTS)
@@ -85,11 +83,12 @@ def _seconds_to_fetch(layers: list[ExpertWeights], backend: Backend) -> float:
 
 def _open_cache(
     source: ExpertSource, owners: torch.Tensor, slots: int, backend: Backend
-) -> ResidentCache:
+) -> RunCaches:
     layers = source.copy.layers()
+    usual = max((layers[run] for run in runs_of(layers)), key=len)
     try:
         mapped = source.copy.layers(backend)
-        fetch_s = _seconds_to_fetch(layers, backend)
+        fetch_s = _seconds_to_fetch(usual, backend)
     except AfdError as error:
         log.warning(
             "The experts in host memory cannot be pinned (%s), so the resident ones never change. "
@@ -99,24 +98,28 @@ def _open_cache(
     # Each tensor-parallel rank has a link of its own, but they share the cores.
     sharers = owners.shape[1] / len(own_experts(owners))
     rates = Rates(fetch_s, sharers * source.shared.send_s, sharers * source.shared.pick_s)
-    size, total = expert_bytes(layers[0]), owners.numel()
+
+    def open_cache(run: slice, own: int) -> ResidentCache:
+        if not backend.graphs:
+            return HostCache(layers[run], owners[run], own, rates)
+        from afdserve.attention.resident.stream_cache import StreamCache
+
+        return StreamCache(layers[run], owners[run], own, rates, mapped[run])
+
+    caches, size = RunCaches(layers, slots, open_cache), expert_bytes(usual[0])
     log.info(
         "%d of %d experts (%.2f GiB) are resident on %s. Host memory has them all (%.2f GiB); a "
         "missing one is fetched at %.1f GB/s, or computed there at %.1f GB/s.",
-        slots, total, slots * size / GIB, backend.device, total * size / GIB,
-        size / fetch_s / 1e9, size / source.shared.send_s / 1e9,
+        caches.slots, owners.numel(), caches.bytes / GIB, backend.device,
+        source.copy.manifest.size / GIB, size / fetch_s / 1e9, size / source.shared.send_s / 1e9,
     )  # fmt: skip
-    if not backend.graphs:
-        return HostCache(layers, owners, slots, rates)
-    from afdserve.attention.resident.stream_cache import StreamCache
-
-    return StreamCache(layers, owners, slots, rates, mapped)
+    return caches
 
 
 @dataclass
 class Residents:
     source: ExpertSource
-    cache: ResidentCache
+    cache: RunCaches
     bytes: int
     """Of device memory, for the slots and their work."""
 
@@ -142,7 +145,7 @@ class Residents:
             source.copy.region.close()
             return None
         cache = _open_cache(source, context.owners, slots, context.backend)
-        return cls(source, cache, slots * expert_bytes(layers[0]) + work_bytes(layers[0], picks))
+        return cls(source, cache, cache.bytes + work_bytes(layers[0], picks))
 
     def dispatch(self, lane: SharedLane, layer: int, batch: Routed, rows: range) -> torch.Tensor:
         """As `Lane.dispatch`, and returns the sum over the picks that this rank then owns."""

@@ -31,7 +31,7 @@ class StreamCache(ResidentCache):
     ) -> None:
         """`mapped` is `layers` at the device's addresses. It may be empty if nothing is ever
         fetched, because all experts fit or `rates.fetch_s` is infinite. `layers` then need not be
-        pinned. They are bfloat16 or float16, as the rows will be.
+        pinned. They are packed, or else bfloat16 or float16 as the rows will be.
         """
         super().__init__(layers, owners, slots, rates)
         state, device = self.state, owners.device

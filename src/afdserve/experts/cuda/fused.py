@@ -23,7 +23,8 @@ from afdserve.config import MAX_LANE_TOKENS
 from afdserve.experts import FP8_BLOCK
 from afdserve.experts.bank import ExpertBank
 from afdserve.experts.cuda.batch import COUNT_STRIDE, FIELDS, ROW_AT, WRITTEN, Batch
-from afdserve.experts.cuda.tiles import Tile, choose_tiles
+from afdserve.experts.cuda.tiles import FP8 as FP8_TILES
+from afdserve.experts.cuda.tiles import WIDE, Tile, choose_tiles
 from afdserve.experts.formats import BlockFp8, ExpertFormat, Unquantised
 from afdserve.experts.reference import ExpertWeights
 
@@ -237,7 +238,7 @@ class FusedExperts(ExpertBank):
         layer, top_k = self._layer, batch.top_k
         count, size, width = layer.down.shape
         fp8 = layer.up.dtype == FP8
-        up, down = choose_tiles(tokens * top_k / self._total, fp8=fp8)
+        up, down = choose_tiles(tokens * top_k / self._total, FP8_TILES if fp8 else WIDE)
         active = batch.scratch("active", batch.dtype, top_k, width)
         parts = batch.scratch("parts", batch.dtype, top_k, size)
 

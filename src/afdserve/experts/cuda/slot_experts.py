@@ -1,10 +1,11 @@
-"""Experts that lie in the slots of a cache, in the plain layout, on any GPU from Ampere on."""
+"""Experts that lie in the slots of a cache, plain or packed, on any GPU from Ampere on."""
 
 import torch
 import triton
 
 from afdserve.backends import backend_of
 from afdserve.experts.cuda.card import Card
+from afdserve.experts.cuda.packed_kernels import arguments_for
 from afdserve.experts.cuda.slot_kernels import (
     FIELDS,
     SUM_COLUMNS,
@@ -12,7 +13,8 @@ from afdserve.experts.cuda.slot_kernels import (
     multiply,
     sum_picks,
 )
-from afdserve.experts.cuda.tiles import Tile, choose_tiles
+from afdserve.experts.cuda.tiles import PACKED, WIDE, Tile, choose_tiles
+from afdserve.experts.formats import DOWN, UP, Packed
 from afdserve.experts.reference import ExpertWeights
 
 
@@ -26,6 +28,9 @@ class SlotExperts:
         """`slots` is read in place. The entry `first + n` names slot n, and lower ones no slot."""
         self._slots, self._first, self._card = slots, first, card
         self._early = backend_of(slots.up.device).early_launch
+        self._tiles, self._packed = WIDE, [(None, None)] * 2
+        if isinstance(slots.format, Packed):
+            self._tiles, self._packed = PACKED, list(map(arguments_for, slots.format.packings))
 
     def __call__(
         self,
@@ -35,20 +40,20 @@ class SlotExperts:
         entries: torch.Tensor,
         tiles: tuple[Tile, Tile] | None = None,
     ) -> torch.Tensor:
-        """A new tensor like `hidden` [tokens, hidden_size], which has the slots' dtype.
+        """A new tensor like `hidden` [tokens, hidden_size], which has plain slots' dtype.
 
         `entries` is int32 [experts], with each of the layer's experts' entry. `picks` (int32) and
         `weights` (float32) are [tokens, top_k], and a pick that names a slot must be in `entries`.
         All are contiguous. `tiles` replaces the choice for the two products.
         """
         slots, (tokens, top_k), experts = self._slots, picks.shape, len(entries)
-        total, (size, width) = tokens * top_k, slots.down.shape[1:]
+        total, (size, width) = tokens * top_k, slots.sizes
         out = torch.empty_like(hidden)
         if not tokens:
             return out
         groups, order = picks.new_empty(experts, FIELDS.value), picks.new_empty(total)
         active, parts = hidden.new_empty(total, width), hidden.new_empty(total, size)
-        up, down = map(self._card.fit, tiles or choose_tiles(total / experts, fp8=False))
+        up, down = map(self._card.fit, tiles or choose_tiles(total / experts, self._tiles))
         on_input, on_output = (weights, None) if slots.weight_on_input else (None, weights)
 
         block, warps = (256, 2) if total <= 1024 else (4096, 16)
@@ -56,16 +61,16 @@ class SlotExperts:
             picks, entries, groups, order, total, self._first, block, num_warps=warps,
             **self._early,
         )  # fmt: skip
-        for tile, activation, operands in (
-            (up, slots.activation, (slots.up, slots.up_bias, hidden, on_input, active)),
-            (down, None, (slots.down, slots.down_bias, active, None, parts)),
+        for which, tile, activation, operands in (
+            (UP, up, slots.activation, (slots.up, slots.up_bias, hidden, on_input, active)),
+            (DOWN, down, None, (slots.down, slots.down_bias, active, None, parts)),
         ):
-            height, depth = operands[0].shape[1:]
+            height, depth = ((2 * width, size), (size, width))[which]
             items = min(total, experts + total // tile.picks) * triton.cdiv(height, tile.lines)
             multiply[(min(items, tile.waves * self._card.multiprocessors or items),)](
                 *operands, groups, order, experts, triton.next_power_of_2(experts), height, depth,
                 top_k, activation, tile.picks, tile.few, tile.lines, tile.step, tile.stages,
-                "evict_last" if tile.keep else "",
+                "evict_last" if tile.keep else "", *self._packed[which],
                 num_warps=tile.warps, num_stages=tile.stages, **self._early,
             )  # fmt: skip
         sum_picks[(tokens, triton.cdiv(size, SUM_COLUMNS.value))](

@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from afdserve.backends.cuda.early_launch import after_previous
+from afdserve.experts.cuda.packed_kernels import packed_product
 
 # An expert's record: where its picks start in the grouped order, how many they are, and its slot.
 START, COUNT, SLOT = (tl.constexpr(field) for field in range(3))
@@ -59,7 +60,7 @@ def _multiply_tile(  # type: ignore[no-untyped-def]
     matrices, biases, x, weights, out, order, slot, tile, count,
     N: tl.constexpr, DEPTH: tl.constexpr, K: tl.constexpr, ACTIVATION: tl.constexpr,
     PICKS: tl.constexpr, LINES: tl.constexpr, STEP: tl.constexpr, STAGES: tl.constexpr,
-    KEEP: tl.constexpr,
+    KEEP: tl.constexpr, packing, LAYOUT: tl.constexpr,
 ):  # fmt: skip
     """One tile of a slot's lines, times the rows of the first `count` picks of `order`."""
     real, line, depth = tl.arange(0, PICKS) < count, tl.arange(0, LINES), tl.arange(0, STEP)
@@ -71,19 +72,25 @@ def _multiply_tile(  # type: ignore[no-untyped-def]
         row, is_up = pick // K, line // 8 % 2
         unit = tl.minimum(tile * (LINES // 2) + line // 16 * 8 + line % 8, N // 2 - 1)
         line = 2 * unit + is_up if ACTIVATION == "swigluoai" else unit + is_up * (N // 2)
-    left = matrices + slot * (N * DEPTH) + (line[:, None] * DEPTH + depth[None, :])
-    right = x + row[:, None] * DEPTH + depth[None, :]
+    if LAYOUT is not None:
+        product = packed_product(
+            matrices, packing, slot, line, x + row * DEPTH, real,
+            LAYOUT, N, DEPTH, STEP, STAGES, ACTIVATION != "swigluoai" and N % 16 == 0,
+        )  # fmt: skip
+    else:
+        left = matrices + slot * (N * DEPTH) + (line[:, None] * DEPTH + depth[None, :])
+        right = x + row[:, None] * DEPTH + depth[None, :]
 
-    product = tl.zeros([LINES, PICKS], tl.float32)
-    for at in tl.range(0, DEPTH, STEP, num_stages=STAGES):
-        if DEPTH % STEP == 0:
-            block = tl.load(left + at)
-            values = tl.load(right + at, real[:, None], other=0.0)
-        else:
-            inside = depth[None, :] < DEPTH - at
-            block = tl.load(left + at, inside, other=0.0)
-            values = tl.load(right + at, real[:, None] & inside, other=0.0)
-        product = tl.dot(block, values.T, product)
+        product = tl.zeros([LINES, PICKS], tl.float32)
+        for at in tl.range(0, DEPTH, STEP, num_stages=STAGES):
+            if DEPTH % STEP == 0:
+                block = tl.load(left + at)
+                values = tl.load(right + at, real[:, None], other=0.0)
+            else:
+                inside = depth[None, :] < DEPTH - at
+                block = tl.load(left + at, inside, other=0.0)
+                values = tl.load(right + at, real[:, None] & inside, other=0.0)
+            product = tl.dot(block, values.T, product)
     if weights is not None:
         product *= tl.load(weights + pick)[None, :]
     if biases is not None:
@@ -108,12 +115,13 @@ def multiply(  # type: ignore[no-untyped-def]
     EXPERTS: tl.constexpr, BLOCK_E: tl.constexpr, N: tl.constexpr, DEPTH: tl.constexpr,
     K: tl.constexpr, ACTIVATION: tl.constexpr, PICKS: tl.constexpr, FEW: tl.constexpr,
     LINES: tl.constexpr, STEP: tl.constexpr, STAGES: tl.constexpr, KEEP: tl.constexpr,
-    EARLY: tl.constexpr,
+    packing, LAYOUT: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     """out[pick] = matrices[slot] @ row * weights[pick] + biases[slot], each [N] of [N, DEPTH].
 
     With an `ACTIVATION`, the row is the token's and the result is half as long. Without, the row
-    is the pick's, and `groups` must be older than the kernel before this one.
+    is the pick's, and `groups` must be older than the kernel before this one. Packed matrices
+    have a `packing` and a `LAYOUT`.
     """
     if ACTIVATION is not None:
         after_previous(EARLY)
@@ -137,12 +145,12 @@ def multiply(  # type: ignore[no-untyped-def]
         if FEW < PICKS and left <= FEW:
             _multiply_tile(
                 matrices, biases, x, weights, out, own, slot, tile, left,
-                N, DEPTH, K, ACTIVATION, FEW, LINES, STEP, STAGES, KEEP,
+                N, DEPTH, K, ACTIVATION, FEW, LINES, STEP, STAGES, KEEP, packing, LAYOUT,
             )  # fmt: skip
         else:
             _multiply_tile(
                 matrices, biases, x, weights, out, own, slot, tile, left,
-                N, DEPTH, K, ACTIVATION, PICKS, LINES, STEP, STAGES, KEEP,
+                N, DEPTH, K, ACTIVATION, PICKS, LINES, STEP, STAGES, KEEP, packing, LAYOUT,
             )  # fmt: skip
 
 

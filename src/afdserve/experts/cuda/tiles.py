@@ -42,8 +42,16 @@ FP8 = {
     64: (Tile(64, 32, 128, 128, 4, 4, keep=True), Tile(64, 32, 128, 128, 4, 4, waves=4)),
     inf: (Tile(64, 32, 128, 128, 4, 4), Tile(64, 16, 128, 128, 4, 4, waves=2)),
 }
+# Not searched. Each weight is unpacked once for each tile of picks, so those are large early.
+PACKED = {
+    8: _both(Tile(16, 16, 64, 128, 4, 3, keep=True)),
+    16: _both(Tile(32, 16, 64, 128, 4, 3, keep=True)),
+    32: _both(Tile(64, 32, 128, 64, 4, 3, keep=True)),
+    inf: _both(Tile(128, 64, 128, 64, 8, 3)),
+}
 
 
-def choose_tiles(picks_per_expert: float, *, fp8: bool) -> tuple[Tile, Tile]:
-    table = FP8 if fp8 else WIDE
+def choose_tiles(
+    picks_per_expert: float, table: dict[float, tuple[Tile, Tile]]
+) -> tuple[Tile, Tile]:
     return next(tiles for most, tiles in table.items() if picks_per_expert <= most)
