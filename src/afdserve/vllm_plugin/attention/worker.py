@@ -6,6 +6,7 @@ module makes that subclass when vLLM asks for it.
 
 import contextlib
 import functools
+import multiprocessing
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -62,6 +63,18 @@ def _reported() -> Iterator[None]:
     except AfdError as error:
         report(error)
         raise
+
+
+@contextlib.contextmanager
+def _starting() -> Iterator[None]:
+    """At start-up no client needs the exception, so a process of vLLM's ends on that line alone."""
+    try:
+        yield
+    except AfdError as error:
+        status = report(error)
+        if multiprocessing.parent_process() is None:
+            raise
+        raise SystemExit(status) from None
 
 
 def _exit_now(reason: str) -> None:
@@ -146,7 +159,7 @@ class AttentionWorker(Base):
         return self.afd_seam
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
-        with _reported():
+        with _starting():
             with on_construction(self._afd_inspect):
                 super().load_model(*args, **kwargs)
             if self.afd_resident_picks is None:
@@ -177,7 +190,7 @@ class AttentionWorker(Base):
             if group.world_size <= exchange.identity.experts:
                 exchange.own_slice(group.rank_in_group, group.world_size)
                 self.afd_seam.slices_experts = True
-            with _reported():
+            with _starting():
                 for_kv = keep_experts(self, exchange, for_kv)
                 exchange.warm_up()
         return for_kv
