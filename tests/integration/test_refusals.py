@@ -67,6 +67,7 @@ CASES = {
         "this server has 2",
     ),
     "device": ({"additional_config": {"afd": {"attention_devices": 99}}}, "99 does not exist"),
+    "gpu flag": ({**AFD, "kv_offloading_size": 1}, "--kv-offloading-size needs a GPU"),
     "cpu lacks": ({"kv_cache_dtype": "fp8"}, "portable CPU platform has no fp8 KV cache"),
     "speculation": (
         {**AFD, "speculative_config": {"method": "ngram", "num_speculative_tokens": 2}},

@@ -66,6 +66,7 @@ def test_the_defaults_pass(parser):
         ("--no-enable-eplb --enable_eplb", "--enable-eplb cannot"),
         ("-pp 2", "--pipeline-parallel-size above 1 cannot"),
         ("--load_format=tensorizer", "--load-format tensorizer cannot"),
+        ("--distributed-executor-backend external_launcher", "torchrun"),
         ("--cpu-offload-gb 0.5", "--resident-experts"),
         ('--kernel-config {"monokernel":true}', "--monokernel cannot"),
         ("--kernel-config.monokernel true", "--monokernel cannot"),

@@ -68,6 +68,8 @@ def main():
     for number, stream in enumerate(streams):
         os.dup2(stream, number)
         os.close(stream)
+    # The old object still takes its descriptor for a file that it can seek in.
+    sys.stdout = open(1, "w", buffering=1, closefd=False)  # noqa: SIM115
     os.chdir(request["cwd"])
     os.environ.clear()
     ctypes.CDLL(None).clearenv()  # libc must keep no pointer into what is overwritten next.

@@ -55,6 +55,8 @@ def refuse_choices(given: Mapping[str, Any]) -> None:
         inner = getattr(given.get(name), "__dict__", given.get(name))
         if isinstance(inner, dict):
             chosen |= {key: value for key, value in inner.items() if value}
+    if chosen.get("distributed_executor_backend") == "external_launcher" and "RANK" not in chosen:
+        raise ConfigError("The external_launcher executor needs RANK. Start it with torchrun.")
     for name, value in chosen.items():
         word = str(value).lower()
         if name in refused.SWITCHES and word not in OFF:

@@ -59,6 +59,9 @@ PACKAGES = {
     ("load_format", "runai_streamer"): "runai_model_streamer",
     ("load_format", "fastsafetensors"): "fastsafetensors",
     ("load_format", "instanttensor"): "instanttensor",
+    ("safetensors_load_strategy", "torchao"): "torchao",
+    ("prefix_caching_hash_algo", "xxhash"): "xxhash",
+    ("prefix_caching_hash_algo", "xxhash_cbor"): "xxhash",
     ("distributed_executor_backend", "ray"): "ray",
     ("data_parallel_backend", "ray"): "ray",
 }

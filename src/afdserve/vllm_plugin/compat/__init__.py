@@ -73,8 +73,8 @@ def validating(model: str) -> Iterator[None]:
         text = (
             str(error) or f"its check `{traceback.extract_tb(error.__traceback__)[-1].line}` fails"
         )
-        # Pydantic adds every argument of the configuration, in brackets.
-        reason = " ".join(text.split(" [type=")[0].split()).rstrip(".")
+        # Pydantic puts its count of errors first, and every argument of the configuration last.
+        reason = " ".join(text.split(" [type=")[0].split("Value error, ")[-1].split()).rstrip(".")
         raise ConfigError(
             f"vLLM cannot set up {model}: {reason}. Check the model's name and flags."
         ) from None

@@ -11,6 +11,7 @@ from typing import Any
 from afdserve.config import from_additional_config
 from afdserve.vllm_plugin.command_lines import SEEDED_FORMAT, SEEDED_SWITCH
 from afdserve.vllm_plugin.compat import check_version, importing_vllm, validating, wrap
+from afdserve.vllm_plugin.cpu.flags import refuse_gpu_flags
 from afdserve.vllm_plugin.cpu.parallelism import refuse_missing_parallelism
 
 
@@ -27,6 +28,8 @@ def _create_engine_config(
     if self.load_format == SEEDED_FORMAT:
         os.environ[SEEDED_SWITCH] = "1"
         import afdserve.vllm_plugin.seeded  # noqa: F401
+    if _on_portable_platform():
+        refuse_gpu_flags(self)
     config = from_additional_config(self.additional_config)
     if config is None:
         if _on_portable_platform():

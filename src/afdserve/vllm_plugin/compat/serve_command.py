@@ -15,6 +15,7 @@ from afdserve.vllm_plugin.compat import wrap
 
 
 def _serve(original: Callable[[argparse.Namespace], None], args: argparse.Namespace) -> None:
+    config = None
     try:
         config = from_additional_config(args.additional_config)
         if config is not None:
@@ -28,6 +29,10 @@ def _serve(original: Callable[[argparse.Namespace], None], args: argparse.Namesp
         original(args)
     except AfdError as error:
         raise SystemExit(report(error)) from None
+    except RuntimeError as error:
+        if config is None or not str(error).startswith("Engine core initialization failed"):
+            raise
+        raise SystemExit(str(error)) from None  # The engine has said why; this traceback cannot.
 
 
 def install() -> None:
