@@ -5,124 +5,141 @@ from pathlib import Path
 import pytest
 
 from afdserve import cli
-from afdserve.plan.costs import GIB, GPUS, Costs, Tuning
-from afdserve.plan.fit import measurements
-from afdserve.plan.layouts import Search
-from afdserve.plan.profile import read_profile
+from afdserve.plan.costs import GIB, Costs, Work
+from afdserve.plan.gpus import GPUS, key_of
+from afdserve.plan.load import Load, furthest_position
+from afdserve.plan.plain import BY_PICK, Plain
 from afdserve.plan.shape import shape_of
-
-QWEN3_30B = {
-    "hidden_size": 2048, "num_hidden_layers": 48, "num_attention_heads": 32, "head_dim": 128,
-    "num_key_value_heads": 4, "num_experts": 128, "num_experts_per_tok": 8,
-    "moe_intermediate_size": 768, "vocab_size": 151936,
-}  # fmt: skip
-DEEPSEEK_V3 = {
-    "hidden_size": 7168, "num_hidden_layers": 61, "num_attention_heads": 128, "q_lora_rank": 1536,
-    "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128,
-    "first_k_dense_replace": 3, "intermediate_size": 18432, "n_routed_experts": 256,
-    "n_shared_experts": 1, "num_experts_per_tok": 8, "moe_intermediate_size": 2048,
-    "vocab_size": 129280, "quantization_config": {"quant_method": "fp8"},
-}  # fmt: skip
-QWEN3_6 = {
-    "hidden_size": 2048, "num_hidden_layers": 40, "num_attention_heads": 16, "head_dim": 256,
-    "num_key_value_heads": 2, "attn_output_gate": True, "vocab_size": 248320,
-    "layer_types": (["linear_attention"] * 3 + ["full_attention"]) * 10,
-    "linear_num_key_heads": 16, "linear_num_value_heads": 32, "linear_key_head_dim": 128,
-    "linear_value_head_dim": 128, "num_experts": 256, "num_experts_per_tok": 8,
-    "moe_intermediate_size": 512, "shared_expert_intermediate_size": 512,
-}  # fmt: skip
-
-
-def costs(config, context=8192, gbps=400):
-    return Costs(shape_of(config), GPUS["h100"], context, 8, gbps)
-
-
-@pytest.mark.parametrize(
-    ("config", "billions", "request_mib"),
-    [(QWEN3_30B, 30.5, 768), (DEEPSEEK_V3, 671, 549), (QWEN3_6, 35, 160 + 60)],
-)
-def test_parameters_match_the_published_counts(config, billions, request_mib):
-    shape = shape_of(config)
-    experts = shape.expert_layers * shape.experts * shape.expert_parameters
-    total = shape.dense_parameters + 2 * shape.embedding_parameters + experts
-    assert total / 1e9 == pytest.approx(billions, rel=0.01)
-    assert costs(config).request_bytes(1) == request_mib << 20
-
-
-def test_other_names_for_the_same_sizes_give_the_same_shape():
-    names = {
-        "first_k_dense_replace": "num_dense_layers", "n_shared_experts": "num_shared_experts",
-        "n_routed_experts": "moe_num_experts", "num_experts_per_tok": "moe_k",
-    }  # fmt: skip
-    renamed = {names.get(key, key): value for key, value in DEEPSEEK_V3.items()}
-    assert shape_of(renamed) == shape_of(DEEPSEEK_V3)
-
-
-def test_latent_attention_gains_no_cache_from_tensor_parallelism():
-    assert costs(DEEPSEEK_V3).request_bytes(8) == costs(DEEPSEEK_V3).request_bytes(1)
-    assert costs(QWEN3_30B).request_bytes(8) == costs(QWEN3_30B).request_bytes(1) / 4
-
-
-@pytest.mark.parametrize("config", [QWEN3_30B, DEEPSEEK_V3, QWEN3_6])
-def test_every_layout_keeps_to_the_gpus_the_memory_and_the_latency(config):
-    search = Search(costs(config), 32, 0.05)
-    assert search.split() and search.plain()
-    for layout in search.split() + search.plain():
-        assert layout.attention + layout.ffn == 32 and layout.tpot_ms <= 50
-        assert max(layout.attention_gib, layout.ffn_gib) * GIB < 0.9 * GPUS["h100"].memory
-
-
-def test_a_slower_network_or_a_tighter_limit_never_helps():
-    def best(gbps, tpot_s):
-        return Search(costs(QWEN3_30B, gbps=gbps), 16, tpot_s).split()[0].tokens_per_gpu_s
-
-    assert best(400, 0.05) > best(25, 0.05) and best(400, 0.05) > best(400, 0.02)
+from afdserve.plan.split import Pool, Split
+from tests.plan.configs import DEEPSEEK_V3, KINDS, QWEN3_6, QWEN3_30B, SMALL, data, plan_json
 
 
 @pytest.fixture
-def plan(tmp_path, capsys):
-    def run(config, line, encoding="utf-8"):
-        text = config if isinstance(config, str) else json.dumps(config, indent=1)
-        (tmp_path / "config.json").write_text(text, encoding=encoding, newline="\r\n")
-        status = cli.main(["plan", str(tmp_path), *line.split()])
-        return status, "".join(capsys.readouterr())
+def best(folder, capsys):
+    return lambda side, line, config=QWEN3_30B: plan_json(capsys, folder(config), line)[side][0]
 
-    return run
+
+@pytest.mark.parametrize("phase", ["decode", "both"])
+@pytest.mark.parametrize("config", [QWEN3_30B, DEEPSEEK_V3, QWEN3_6])
+def test_every_layout_keeps_to_the_gpus_the_memory_and_the_latency(folder, capsys, config, phase):
+    result = plan_json(capsys, folder(config), f"--gpus 24 --tpot-ms 80 --phase {phase}")
+    assert result["afd"] and result["plain"]
+    for x in result["afd"] + result["plain"]:
+        assert x["attention"] + x["ffn"] == 24 or (x["prefill_gpus"] and x["attention"] < 24)
+        assert max(x["attention_gib"], x["ffn_gib"]) * GIB < 0.9 * GPUS["h100"].memory
+        assert x["tpot_ms"] <= 80
+
+
+@pytest.mark.parametrize(
+    ("side", "line", "worse"),
+    [
+        ("afd", "--gpus 16 --gpus-per-host 1", "--network-gbps 25"),
+        ("afd", "--gpus 8", "--tpot-ms 20"),
+        ("afd", "--gpus 8 --kv-cache-dtype fp8", "--kv-cache-dtype auto"),
+        ("afd", "--gpus 8", "--max-batch 8"),
+        ("afd", "--gpus 1 --gpu rtx4090 --hit-rate 90%", "--hit-rate 0.5"),
+        ("afd", "--gpus 1 --gpu rtx5090", "--cores-rate 40"),
+        ("plain", "--gpus 8 --spread 0", "--spread 2"),
+        ("plain", "--gpus 8", "--phase both"),
+    ],
+)
+def test_what_should_cost_tokens_does(best, side, line, worse):
+    assert best(side, line)["tokens_per_gpu_s"] > best(side, f"{line} {worse}")["tokens_per_gpu_s"]
+
+
+def test_an_nvlink_rack_and_overlap_speed_up_plain_vllm():
+    def seconds(card, dbo=False):
+        costs = Costs(shape_of(DEEPSEEK_V3), card, 2000, 4, 200)
+        return Plain(costs, 1, 64, dbo, BY_PICK).step(Work(256, 2000), 256).seconds
+
+    hosts = GPUS["gb200"]._replace(per_rack=0)
+    assert seconds(GPUS["gb200"]) < seconds(hosts) / 2 and seconds(hosts, True) < seconds(hosts)
+
+
+def test_uneven_prompts_hold_up_engines_in_lockstep_and_not_async_ones():
+    costs = Costs(shape_of(QWEN3_30B), GPUS["h100"], 16384, 8, 400)
+    load, pool = Load(16384, 1, "prefill", spread=1), Pool(costs, 2, 6, is_far=False)
+    waiting, free = (load.run(Split(costs, 1, 6, pool=pool, is_async=x)) for x in (False, True))
+    assert free.rate > 1.5 * waiting.rate
+    assert load.run(Plain(costs, 1, 8)).rate < 0.6 * 8 * load.run(Plain(costs, 1, 1)).rate
+    # The mean position of a token is half the mean prompt, times 1 + spread squared.
+    assert furthest_position(1000, 0.5, 256, 1) == pytest.approx(625, rel=0.03)
+
+
+def test_unlike_cards_are_ranked_by_their_cost(folder, capsys):
+    line = "--gpus 16 --gpu h20 --price 1 --ffn-gpu h100 --ffn-price"
+    result = plan_json(capsys, folder(QWEN3_30B), f"{line} 3")
+    split = result["afd"][0]
+    an_hour = 16 * split["tokens_per_gpu_s"] * 3600 / 1e6
+    assert split["cost_per_million"] == pytest.approx(
+        (split["attention"] + 3 * split["ffn"]) / an_hour
+    )
+    assert result["plain"][0]["name"].endswith("on H20") and "for the cost" in result["verdict"]
+    assert plan_json(capsys, folder(QWEN3_30B), f"{line} 1")["plain"][0]["name"].endswith("on H100")
+
+
+def test_resident_experts_beat_vllms_offload_and_need_the_hosts_memory(folder, capsys):
+    line = "--gpus 1 --gpu rtx4090 --tpot-ms 200"
+    result = plan_json(capsys, folder(QWEN3_30B), line)
+    assert "AFD beats" in result["verdict"] and "--cpu-offload-gb" in result["plain"][0]["flags"]
+    assert result["afd"][0]["host_gib"] == 54
+    short = plan_json(capsys, folder(QWEN3_30B), f"{line} --host-gib 46")
+    assert short["afd"][0]["host_gib"] == 45 and "--resident-layers 8" in short["launch"]
+    assert plan_json(capsys, folder(QWEN3_30B), f"{line} --host-gib 16")["afd"] == []
+
+
+def test_sparse_attention_gets_no_overlap_since_serving_refuses_it(folder, capsys):
+    result = plan_json(capsys, folder(SMALL | KINDS["sparse"]), "--gpus 4")
+    assert {x["dbo"] for x in result["afd"]} == {False}
 
 
 def test_json_is_versioned_ranked_and_the_same_however_the_file_was_saved(plan):
-    status, text = plan({"text_config": QWEN3_6}, "--gpus 16 --json")
+    status, text = plan(QWEN3_6, "--gpus 16 --json")
     result = json.loads(text)
     rates = [layout["tokens_per_gpu_s"] for layout in result["afd"]]
     assert (status, result["version"], result["projected"]) == (0, 1, True)
-    assert rates == sorted(rates, reverse=True) and {x["dbo"] for x in result["afd"]} == {
-        True,
-        False,
-    }
+    assert rates == sorted(rates, reverse=True) and {x["dbo"] for x in result["afd"]} == {0, 1}
     for encoding in ("utf-8-sig", "utf-16"):
         assert plan(QWEN3_6, "--gpus 16 --json", encoding)[1] == text
+
+
+def test_the_models_sizes_are_printed_even_when_nothing_fits(plan):
+    status, text = plan(DEEPSEEK_V3, "--gpus 4 --json")
+    sizes = json.loads(text)["model"]
+    assert status == 1 and list(sizes) == ["expert_bytes", "other_bytes", "request_bytes"]
+    assert (sizes["expert_bytes"], sizes["request_bytes"]) == (58 * 768 * 7168 * 2048, 549 << 20)
 
 
 @pytest.mark.parametrize(
     ("config", "line", "status", "says"),
     [
-        (QWEN3_30B, "--gpus 1", 0, "Use plain vLLM: no split layout fits."),
-        (QWEN3_30B, "--gpus 2", 0, "Plain vLLM wins"),
+        (QWEN3_30B, "--gpus 4", 0, "Plain vLLM wins"),
+        (QWEN3_30B, "--gpus 1 --gpu RTX-4090", 0, "With plain vLLM, one request would take"),
         (DEEPSEEK_V3, "--gpus 4", 1, "Nothing fits."),
+        (QWEN3_30B, "", 2, "give MODEL and --gpus"),
         (QWEN3_30B, "--gpus 0", 2, "--gpus must be above 0"),
         (QWEN3_30B, "--gpus 8 --tpot-ms nan", 2, "--tpot-ms must be above 0"),
         (QWEN3_30B, "--gpus 8 --plot x.png", 2, "Name the file x.svg"),
+        (QWEN3_30B, "--gpus 8 --gpu rtx409", 2, "Did you mean 'rtx4090'"),
+        (QWEN3_30B, "--gpus 8 --ffn-gpu h20", 2, "Give --price and --ffn-price"),
+        (QWEN3_30B, "--gpus 8 --ffn-price 2", 2, "Add --ffn-gpu"),
+        (QWEN3_30B, "--gpus 8 --hit-rate 80", 2, "from 0 to 1"),
+        (QWEN3_30B, "--gpus 8 --phase both --context 100", 2, "above half of --output"),
+        (QWEN3_30B, "--gpus 8 --layout 7A2F", 2, "No layout called '7A2F' fits"),
+        (QWEN3_30B, "--gpus 16 --hosts one", 2, "this layout needs 2"),
+        (QWEN3_30B, "--check points.json", 2, "--check takes --models"),
         ({"num_experts": 0, "hidden_size": 64}, "--gpus 8", 2, "dense model"),
         ({**QWEN3_30B, "hidden_size": "big"}, "--gpus 8", 2, "hidden_size is 'big'"),
         ({"num_experts": 8}, "--gpus 8", 2, "has no hidden_size"),
-        ({**QWEN3_30B, "layer_types": ["conv"] * 48}, "--gpus 8", 2, "no model of conv layers"),
+        ({**SMALL, "layer_types": ["conv"] * 4}, "--gpus 8", 2, "no model of conv layers"),
+        ({**SMALL, "layer_types": ["mamba"]}, "--gpus 8", 2, "an entry for each of the layers"),
         ({**QWEN3_30B, "attn_layer_period": 8}, "--gpus 8", 2, "no model of attn_layer_period"),
         ({"ffn_config": {"moe_num_experts": 4}}, "--gpus 8", 2, "no model of ffn_config"),
         ({**QWEN3_30B, "num_experts": 4}, "--gpus 8", 2, "to 8 of 4 experts"),
         ({**QWEN3_30B, "num_dense_layers": 48}, "--gpus 8", 2, "no layer of this model"),
-        ({**QWEN3_30B, "quantization_config": "awq"}, "--gpus 8", 2, "not awq"),
+        ({**SMALL, "quantization_config": {"quant_method": "gguf"}}, "--gpus 8", 2, "not gguf"),
         ({**QWEN3_30B, "max_position_embeddings": 4096}, "--gpus 8", 0, "beyond the 4096"),
-        ({**QWEN3_6, "vision_config": {}}, "--gpus 8", 0, "--language-model-only"),
+        ({"text_config": QWEN3_6}, "--gpus 8", 0, "--language-model-only"),
         (QWEN3_30B, "--gpus 32 --network-gbps 1", 0, "such servers"),
         ("[1", "--gpus 8", 2, "Cannot read"),
     ],
@@ -132,55 +149,25 @@ def test_verdicts_and_mistakes(plan, config, line, status, says):
     assert got == status and says in text
 
 
-def test_the_plot_has_a_point_for_each_layout(plan, tmp_path):
+def test_the_plot_has_a_point_for_each_ratio(plan, tmp_path):
     _, text = plan(QWEN3_30B, f"--gpus 8 --json --plot {tmp_path}/sweep.svg")
     points = ElementTree.parse(tmp_path / "sweep.svg").findall("{*}circle")
-    assert len(points) == len(json.loads(text)["afd"]) > 4
+    assert len(points) == len({(x["ffn"], x["dbo"]) for x in json.loads(text)["afd"]}) > 4
 
 
-PROFILES = Path(__file__).parents[2] / "benchmarks/profiles"
-FITTED_ON = ("context 64", "context 4096", "tokens 64")
+def test_the_cards_are_those_of_their_data_sheets():
+    sheets = json.loads(data("published/gpus.json").read_text())["gpus"]
+    assert {key_of(name) for name in sheets} == set(GPUS)
+    for name, sheet in sheets.items():
+        card, bf16 = GPUS[key_of(name)], sheet["bf16_tflops"]
+        own = card.memory / GIB, card.read_rate / 0.92e9, card.flops / 0.8e12, card.fp4_gain * bf16
+        wanted = sheet["memory_gb"], sheet["memory_gb_per_s"], bf16, sheet["fp4_tflops"] or bf16
+        assert own == pytest.approx(wanted, rel=0.07), name
+        assert card.nvlink_rate == 1e9 * (sheet["nvlink_gb_per_s"] or 0)
 
 
-@pytest.mark.parametrize("name", ["attention", "ffn-other-sizes"])
-def test_steps_are_predicted_at_sizes_that_were_not_fitted(name):
-    found = measurements(read_profile(PROFILES / f"{name}.json"), name, GPUS["h100"])
-    unseen = [x for x in found if not x.name.endswith(FITTED_ON)]
-    assert len(unseen) >= 12
-    assert {x.name: x.error(Tuning()) for x in unseen if abs(x.error(Tuning())) > 0.15} == {}
-
-
-def test_a_profile_of_a_slower_engine_lowers_the_projection(plan, tmp_path):
-    def best(slower, encoding="utf-8"):
-        profile = json.loads((PROFILES / "attention.json").read_text())
-        for row in profile["rows"]:
-            row |= {key: value * slower for key, value in row.items() if key.endswith("_ms")}
-        (tmp_path / "profile.json").write_text(json.dumps(profile), encoding=encoding)
-        result = json.loads(
-            plan(QWEN3_30B, f"--gpus 8 --json --profile {tmp_path}/profile.json")[1]
-        )
-        assert result["fit"]["largest_error"] < min(0.15, result["fit"]["largest_error_before"])
-        return result["plain"][0]["tokens_per_gpu_s"]
-
-    assert best(1.5) == pytest.approx(best(1) / 1.5, rel=0.1)
-    assert best(1, "utf-16") == best(1)
-
-
-@pytest.mark.parametrize(
-    ("change", "says"),
-    [
-        ({"version": 2}, "Upgrade afdserve"),
-        ({"version": None}, "is not a profile of version 1"),
-        ({"kind": "serve"}, "The planner takes one of attention, experts, ffn"),
-        ({"shape": {}}, "missing required field"),
-        ({"rows": []}, "missing or damaged"),
-        ({"kind": "experts", "rows": [{"tokens": 1, "routing": "skewed"}]}, "--routing uniform"),
-        ({"rows": [{"batch": 1, "context": 8, "plain_ms": "slow"}]}, "missing or damaged"),
-        ({"rows": [{"batch": 1, "context": 8, "plain_ms": -1}]}, "missing or damaged"),
-    ],
-)
-def test_unusable_profiles_are_refused(plan, tmp_path, change, says):
-    profile = json.loads((PROFILES / "attention.json").read_text()) | change
-    (tmp_path / "profile.json").write_text(json.dumps(profile))
-    status, text = plan(QWEN3_30B, f"--gpus 8 --profile {tmp_path}/profile.json")
-    assert status == 2 and says in text
+def test_the_manual_names_every_flag():
+    text = (Path(__file__).parents[2] / "docs/planning.md").read_text()
+    (commands,) = cli.build_parser()._subparsers._group_actions
+    flags = {*commands.choices["plan"]._option_string_actions} - {"-h", "--help"}
+    assert [flag for flag in flags if f"`{flag}" not in text] == []

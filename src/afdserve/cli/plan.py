@@ -1,177 +1,147 @@
-"""The `afd plan` command: its flags, verdict and table."""
+"""The `afd plan` command: its flags, and the check against published points."""
 
 import argparse
-import dataclasses
 import json
-import shlex
-import sys
-from collections.abc import Iterator
+import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from afdserve.cli.arguments import host, list_of, whole
+from afdserve.config import suggestion
 from afdserve.errors import ConfigError
-from afdserve.plan.costs import GPUS, Costs
-from afdserve.plan.fit import fit, gpu_of, measurements
-from afdserve.plan.layouts import Layout, Search
-from afdserve.plan.plot import sweep_svg
-from afdserve.plan.profile import read_profile
-from afdserve.plan.shape import model_source, read_config, shape_of
+from afdserve.plan.costs import Gpu
+from afdserve.plan.gpus import GPUS, key_of
+from afdserve.plan.load import DECODE, MAX_BATCH, PHASES
+from afdserve.plan.published import check
+from afdserve.plan.question import answer
+from afdserve.plan.report import check_lines
 
 HELP = "project whether AFD pays, and at which ratio"
-EPILOG = None
-PLAN_VERSION = 1
+EPILOG = f"Cards: {', '.join(GPUS)}."
 MAX_GPUS = 1024
-ROWS = 6
-CLEAR_WIN = 1.15
-"""A smaller lead is within what the projection can be wrong by."""
+LIMITS = {
+    "gpus": MAX_GPUS, "gpus_per_host": MAX_GPUS, "context": 1e9, "tpot_ms": 1e9,
+    "network_gbps": 1e9,
+}  # fmt: skip
+
+
+def _gpu(text: str) -> Gpu:
+    if key_of(text) not in GPUS:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not a known card. {suggestion(key_of(text), GPUS)} For another card, "
+            "give --profile"
+        )
+    return GPUS[key_of(text)]
+
+
+def _number(least: float, most: float) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        try:
+            value = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+        except ValueError:
+            value = math.nan
+        if not least <= value <= most:
+            raise argparse.ArgumentTypeError(f"{text!r} is not a number from {least:g} to {most:g}")
+        return value
+
+    return parse
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=run, passes_flags=False)
+    positive = _number(0.001, 1e6)
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a config.json, its folder, or a Hugging Face name")
-    add("--gpus", type=int, required=True, metavar="N")
-    add("--gpu", type=str.lower, choices=GPUS, default="h100")
-    add("--context", type=int, default=8192, help="mean tokens in a request (default 8192)")
-    add("--tpot-ms", type=float, default=50.0, help="limit on the time per token (default 50)")
-    add("--gpus-per-host", type=int, default=8, help="joined by NVLink (default 8)")
-    add("--network-gbps", type=float, default=400.0, help="for each GPU (default 400)")
     add(
-        "--profile", type=Path, action="append", default=[], metavar="FILE",
-        help="from `afd bench KIND --json`: plan for that GPU, fitted to it; may be repeated",
-    )  # fmt: skip
+        "model",
+        nargs="?",
+        metavar="MODEL",
+        help="a config.json, its folder, or a Hugging Face name",
+    )
+    add(
+        "--layout",
+        metavar="NAME",
+        help="print the commands of this one, or the best `afd` or `plain`",
+    )
+    add(
+        "--hosts",
+        type=list_of(host),
+        default=[],
+        metavar="LIST",
+        help="addresses, for the commands",
+    )
     add("--plot", type=Path, metavar="FILE", help="draw the sweep of ratios as SVG")
     add("--json", action="store_true", help="print every layout as JSON")
 
-
-def verdict(split: list[Layout], plain: list[Layout]) -> tuple[str, Layout | None]:
-    """A sentence, and the layout to use."""
-    if not split and not plain:
-        return "Nothing fits. Add GPUs, shorten --context, or raise --tpot-ms.", None
-    if not split:
-        return "Use plain vLLM: no split layout fits.", plain[0]
-    if not plain:
-        return "Use AFD: no plain vLLM layout fits.", split[0]
-    ratio = split[0].tokens_per_gpu_s / plain[0].tokens_per_gpu_s
-    gain = f"{split[0].name} gives {ratio:.2f} times its tokens per GPU"
-    if ratio >= CLEAR_WIN:
-        return f"AFD beats plain vLLM: {gain}.", split[0]
-    return (
-        f"{'Plain vLLM wins' if ratio <= 1 else 'Too close to call; use plain vLLM'}: {gain}.",
-        plain[0],
+    add = parser.add_argument_group("the hardware").add_argument
+    add("--gpus", type=int, metavar="N", help="of both roles together")
+    add("--gpu", type=_gpu, metavar="CARD", help="default h100")
+    add("--ffn-gpu", type=_gpu, metavar="CARD", help="another card for the FFN ranks")
+    add("--price", type=positive, metavar="X", help="of a GPU for an hour")
+    add("--ffn-price", type=positive, metavar="X", help="of that other card")
+    add("--gpus-per-host", type=int, metavar="N", help="default 8, or 4 for gb200")
+    add(
+        "--network-gbps",
+        type=float,
+        metavar="X",
+        help="for each GPU (default: as the card's usual)",
     )
-
-
-def _launch_line(model: str, config: dict[str, Any], layout: Layout) -> str:
-    command, source = "afd" if layout.ffn else "vllm", shlex.quote(model_source(model) or "MODEL")
-    text_only = " --language-model-only" * ("vision_config" in config)
-    return f"{command} serve {source} {layout.flags} --max-num-seqs {layout.batch}{text_only}"
-
-
-def _launch_notes(args: argparse.Namespace, layout: Layout) -> Iterator[str]:
-    if layout.servers > 1:
-        yield f"Start {layout.servers} such servers, each on GPUs of its own, behind a balancer."
-    if args.gpus // layout.servers > args.gpus_per_host:
-        guide = "docs/connectors.md shows" if layout.ffn else "vLLM's manual shows"
-        yield f"Spread a server's ranks over the hosts as {guide}."
-
-
-def _print_table(layouts: list[Layout]) -> None:
-    row = "{:<30}{:>10}{:>9}{:>7}{:>10}{:>9}  {:<12}{}".format
-    print(
-        row(
-            "layout",
-            "tok/s/GPU",
-            "TPOT ms",
-            "batch",
-            "attn GiB",
-            "FFN GiB",
-            "bottleneck",
-            "batch limit",
-        )
+    profiles: dict[str, Any] = {"type": Path, "action": "append", "default": [], "metavar": "FILE"}
+    add(
+        "--profile", help="from `afd bench KIND --json`: plan for that card; repeatable", **profiles
     )
-    for x in layouts:
-        memory = f"{x.attention_gib:.0f}", f"{x.ffn_gib:.0f}" if x.ffn else "-"
-        speed = f"{x.tokens_per_gpu_s:.0f}", f"{x.tpot_ms:.1f}"
-        print(row(x.name, *speed, x.batch, *memory, x.bottleneck, x.batch_limit))
+    add("--ffn-profile", help="the same for the FFN ranks' card", **profiles)
+
+    add = parser.add_argument_group("the requests").add_argument
+    add("--phase", type=str.lower, choices=PHASES, default=DECODE, help="default decode")
+    add("--context", type=int, default=8192, help="mean tokens in a request (default 8192)")
+    add("--output", type=whole(1, 1 << 24), default=1024, metavar="N",
+        help="mean tokens in an answer, for --phase both (default 1024)")  # fmt: skip
+    add("--spread", type=_number(0, 4), default=0.5, metavar="X",
+        help="standard deviation of the lengths, over their mean (default 0.5)")  # fmt: skip
+    add("--tpot-ms", type=float, default=50.0, help="limit on the time per token (default 50)")
+    add("--max-batch", type=whole(1, MAX_BATCH), default=MAX_BATCH, metavar="N",
+        help="the most requests that an engine gets at once")  # fmt: skip
+    add("--kv-cache-dtype", type=str.lower, choices=("auto", "fp8"), default="auto",
+        help="auto is 16 bits")  # fmt: skip
+
+    add = parser.add_argument_group("one or two GPUs with host memory").add_argument
+    add("--host-gib", type=positive, metavar="X", help="free for experts (default: enough)")
+    add("--hit-rate", type=_number(0, 1), metavar="X", help="share of picks that are resident")
+    add("--fetch-rate", type=positive, metavar="X", help="GB/s over PCIe, as the server logs it")
+    add("--cores-rate", type=positive, metavar="X", help="GB/s of the cores, likewise")
+
+    add = parser.add_argument_group("checking the planner").add_argument
+    add("--check", type=Path, metavar="POINTS", help="predict the measurements in this file")
+    add("--models", type=Path, metavar="FOLDER", help="has a folder for each of their configs")
 
 
-def _check(args: argparse.Namespace) -> None:
-    for name in ("gpus", "context", "tpot_ms", "gpus_per_host", "network_gbps"):
-        most = MAX_GPUS if "gpus" in name else 1e9
-        if not 0 < getattr(args, name) <= most:
+def _refuse_mistakes(args: argparse.Namespace) -> None:
+    if args.model is None or args.gpus is None or args.models:
+        args.parser.error("give MODEL and --gpus, or --check and --models")
+    for name, most in LIMITS.items():
+        if (value := getattr(args, name)) is not None and not 0 < value <= most:
             raise ConfigError(f"--{name.replace('_', '-')} must be above 0 and at most {most:.0f}.")
     if args.plot is not None and args.plot.suffix.lower() != ".svg":
         raise ConfigError(f"--plot draws SVG. Name the file {args.plot.stem}.svg.")
-
-
-def _fitted(costs: Costs, paths: list[Path]) -> tuple[Costs, dict[str, Any]]:
-    """`costs` for the profiles' GPU, and how well the profiles are predicted."""
-    profiles = [read_profile(path) for path in paths]
-    names = sorted({profile.hardware.name for profile in profiles})
-    found = [
-        measurement
-        for profile, path in zip(profiles, paths, strict=True)
-        for measurement in measurements(profile, str(path), costs.gpu)
-    ]
-    if names[1:]:
-        raise ConfigError(f"The profiles are of {' and '.join(names)}. Give those of one GPU.")
-    for profile, path in zip(profiles, paths, strict=True):
-        if profile.flags:
-            print(
-                f"afd: warning: {path} was measured with {shlex.join(profile.flags)}. The plan "
-                "takes its speed, but still assumes a 16-bit cache and the config.json as it is.",
-                file=sys.stderr,
-            )
-    tuning = fit(found)
-    report = {
-        "gpu": names[0],
-        "measurements": len(found),
-        "largest_error": max(abs(x.error(tuning)) for x in found),
-        "largest_error_before": max(abs(x.error(costs.tuning)) for x in found),
-    }
-    return dataclasses.replace(costs, gpu=gpu_of(profiles[0], costs.gpu), tuning=tuning), report
+    is_unlike = bool(args.ffn_gpu or args.ffn_profile)
+    if is_unlike and not (args.price and args.ffn_price):
+        raise ConfigError("Unlike cards are ranked by their cost. Give --price and --ffn-price.")
+    if args.ffn_price and not is_unlike:
+        raise ConfigError("--ffn-price is for another kind of card. Add --ffn-gpu, or drop it.")
+    if args.phase == PHASES[-1] and args.output >= 2 * args.context:
+        raise ConfigError(
+            "--context is the prompt and half the answer, so it must be above half of --output."
+        )
 
 
 def run(args: argparse.Namespace, flags: list[str]) -> int:
     """Returns 1 if nothing fits."""
-    _check(args)
-    config = read_config(args.model)
-    shape, positions = shape_of(config), config.get("max_position_embeddings")
-    if isinstance(positions, int) and args.context > positions:
-        print(
-            f"afd: warning: --context is beyond the {positions} positions in config.json.",
-            file=sys.stderr,
-        )
-    costs = Costs(shape, GPUS[args.gpu], args.context, args.gpus_per_host, args.network_gbps)
-    costs, fitted = _fitted(costs, args.profile) if args.profile else (costs, None)
-    search = Search(costs, args.gpus, args.tpot_ms / 1000)
-    split, plain = search.split(), search.plain()
-    sentence, best = verdict(split, plain)
-    launch = best and _launch_line(args.model, config, best)
-    gpu = fitted["gpu"] if fitted else args.gpu.upper()
-    title = f"{args.gpus} x {gpu}, context {args.context}, {args.tpot_ms:g} ms a token"
-    if args.plot is not None:
-        try:
-            args.plot.write_text(sweep_svg(title, args.gpus, split, plain))
-        except OSError as error:
-            raise ConfigError(f"Cannot write {args.plot}: {error.strerror}.") from None
-    if args.json:
-        plan = {"version": PLAN_VERSION, "projected": True, "verdict": sentence, "launch": launch}
-        found = {"afd": [x._asdict() for x in split], "plain": [x._asdict() for x in plain]}
-        print(json.dumps(plan | {"fit": fitted} | found, indent=2))
-        return int(best is None)
-    print(f"Projected decoding, not measured: {title}\n")
-    if fitted:
-        print(
-            "Fitted to {measurements} measurements, to within {largest_error:.0%}. The built-in "
-            "constants predict them to within {largest_error_before:.0%}.\n".format(**fitted)
-        )
-    if best is not None:
-        _print_table(sorted(split[:ROWS] + plain[:1], key=lambda x: -x.tokens_per_gpu_s))
-    print(f"\n{sentence}")
-    if best is not None:
-        print(f"\n  {launch}")
-        for note in _launch_notes(args, best):
-            print(f"\n{note}")
-    return int(best is None)
+    if args.check is None:
+        _refuse_mistakes(args)
+        return answer(args)
+    if args.models is None or args.model is not None:
+        args.parser.error("--check takes --models FOLDER, and no MODEL")
+    result = check(args.check, args.models)
+    print(json.dumps(result, indent=2) if args.json else "\n".join(check_lines(result)))
+    return 0

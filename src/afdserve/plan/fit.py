@@ -6,8 +6,12 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from afdserve.errors import ConfigError
-from afdserve.plan.costs import Costs, Gpu, Tuning
+from afdserve.plan.costs import Costs, Gpu, Work
+from afdserve.plan.plain import Plain
 from afdserve.plan.profile import Profile
+from afdserve.plan.quantisation import FP8, UNQUANTISED
+from afdserve.plan.split import Pool
+from afdserve.plan.tuning import DEFAULT_TUNING, Tuning
 
 PULL = 0.02
 """Toward the built-in constants, so that those which the profiles say little about stay put."""
@@ -28,18 +32,19 @@ Models = dict[str, Callable[[Costs], float]]
 """A profile's column -> the planner's prediction of it, in seconds."""
 
 
+def _shard(costs: Costs, tokens: int, shards: int = 1) -> tuple[float, float]:
+    """The experts that a layer touches, and its picks, on one of so many GPUs."""
+    return costs.touched(tokens, costs.shape.experts // shards), tokens * costs.shape.top_k / shards
+
+
 def _attention(row: dict[str, Any]) -> Models:
     batch = int(row["batch"])
-
-    def plain(costs: Costs) -> float:
-        experts = costs.experts_s(batch, costs.shape.experts, plain=True)
-        return costs.attention_s(batch, 1) + costs.shape.expert_layers * experts
-
+    work = Work(batch, int(row["context"]))
     on_gpu: Models = {
-        "skipped_ms": lambda costs: costs.attention_s(batch, 1),
-        "exchange_ms": lambda costs: costs.attention_rank_s(batch, 1),
-        "dbo_ms": lambda costs: 2 * costs.attention_rank_s(batch / 2, 1),
-        "plain_ms": plain,
+        "skipped_ms": lambda costs: costs.attention_s(work, 1),
+        "exchange_ms": lambda costs: costs.attention_rank_s(work, 1),
+        "dbo_ms": lambda costs: 2 * costs.attention_rank_s(work.part(2), 1),
+        "plain_ms": lambda costs: Plain(costs, 1, 1).on_gpus(work, batch).seconds,
     }
 
     def step(model: Callable[[Costs], float]) -> Callable[[Costs], float]:
@@ -52,20 +57,26 @@ def _experts(row: dict[str, Any]) -> Models:
     tokens = int(row["tokens"])
     if row["routing"] != "uniform":
         return {}
-    models: Models = {"ours_us": lambda c: c.experts_s(tokens, c.shape.experts, plain=False)}
+    models: Models = {"ours_us": lambda c: c.afd_experts_s(*_shard(c, tokens))}
     if row["dtype"] != "fp8":  # vLLM has faster FP8 kernels than the one that the benchmark calls.
-        models["vllm_us"] = lambda c: c.experts_s(tokens, c.shape.experts, plain=True)
+        models["vllm_us"] = lambda c: c.vllm_experts_s(*_shard(c, tokens))
     return models
 
 
 def _ffn(row: dict[str, Any]) -> Models:
-    tokens, alone = int(row["senders"] * row["tokens"]), row["lanes"] == 1
-    return {
-        "served_us": lambda c: (
-            c.ffn_rank_s(tokens, c.shape.experts) + alone * c.tuning.turnaround_s
-        ),
-        "kernel_us": lambda c: c.experts_s(tokens, c.shape.experts, plain=False),
-    }
+    senders, shards = int(row["senders"]), int(row.get("shards", 1))
+    tokens = senders * int(row["tokens"])
+
+    def served(costs: Costs) -> float:
+        """The benchmark's rows are on the rank's own card, and routed evenly."""
+        gpu, tuning = costs.gpu._replace(nvlink_rate=math.inf), costs.tuning._replace(skew=0)
+        pool = Pool(dataclasses.replace(costs, gpu=gpu, tuning=tuning), shards, senders, False)
+        layer = pool.layer(tokens, senders, 0)
+        return layer.gpu + layer.host if row["lanes"] == 1 else layer.busy
+
+    models: Models = {"kernel_us": lambda c: c.afd_experts_s(*_shard(c, tokens, shards))}
+    is_flooded = "senders_a_batch" not in row
+    return models if is_flooded else models | {"served_us": served}
 
 
 KINDS = {"attention": _attention, "experts": _experts, "ffn": _ffn}
@@ -73,8 +84,8 @@ KINDS = {"attention": _attention, "experts": _experts, "ffn": _ffn}
 
 def gpu_of(profile: Profile, like: Gpu) -> Gpu:
     """No profile measures the links, so those stay `like`'s."""
-    hardware = profile.hardware
-    return Gpu(hardware.memory, hardware.read_rate, hardware.flops, like.nvlink_rate)
+    own = profile.hardware
+    return like._replace(memory=own.memory, read_rate=own.read_rate, flops=own.flops, name=own.name)
 
 
 def _measurements(profile: Profile, like: Gpu) -> Iterator[Measurement]:
@@ -82,7 +93,11 @@ def _measurements(profile: Profile, like: Gpu) -> Iterator[Measurement]:
     for row in rows:
         shape = profile.shape
         if "dtype" in row:
-            shape = dataclasses.replace(shape, weight_bytes=1 if row["dtype"] == "fp8" else 2)
+            name, size = FP8 if row["dtype"] == FP8.name else UNQUANTISED
+            shape = dataclasses.replace(shape, weight_bytes=size, expert_format=name)
+        elif shape.weight_bytes == FP8.bytes and not shape.expert_format:  # An older profile.
+            formats: dict[str, Any] = dict.fromkeys(("expert_format", "dense_format"), FP8.name)
+            shape = dataclasses.replace(shape, dense_quantised=1, **formats)
         costs = Costs(shape, gpu_of(profile, like), int(row.get("context", 0)), 1, 0)
         sizes = (key for key in ("dtype", "batch", "context", "lanes", "tokens") if key in row)
         where = ", ".join(f"{key} {row[key]}" for key in sizes)
@@ -111,9 +126,12 @@ def measurements(profile: Profile, name: str, like: Gpu) -> list[Measurement]:
     return found
 
 
-def fit(found: Sequence[Measurement]) -> Tuning:
+def fit(
+    found: Sequence[Measurement],
+    names: Sequence[str] = Tuning._fields,
+    start: Tuning = DEFAULT_TUNING,
+) -> Tuning:
     """The constants with the least squared error in ratio, by a search along each in turn."""
-    start = Tuning()
 
     def loss(tuning: Tuning) -> float:
         moved = sum(math.log(now / was) ** 2 for now, was in zip(tuning, start, strict=True))
@@ -121,7 +139,7 @@ def fit(found: Sequence[Measurement]) -> Tuning:
 
     best, least = start, loss(start)
     for factor in (1.5, 1.2, 1.1, 1.05, 1.02, 1.01) * 3:
-        for name in Tuning._fields:
+        for name in names:
             for change in (factor, 1 / factor):
                 while (
                     new := loss(x := best._replace(**{name: getattr(best, name) * change}))

@@ -10,6 +10,8 @@ IMPLIED: dict[str, dict[str, Any]] = {
     "qwen3_next": {"attn_output_gate": True, "full_attention_interval": 4},
     "qwen3_5_moe_text": {"attn_output_gate": True},
     "llama4_text": {"n_shared_experts": 1, "no_rope_layer_interval": 4},
+    "afmoe": {"attn_output_gate": True},
+    "mimo_v2_flash": {"sliding_kv_multiple": 2},
     "deepseek_v4": {"expert_dtype": "fp4"},
 }
 """What an architecture's code has, and its config.json need not say."""

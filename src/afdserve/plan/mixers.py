@@ -12,7 +12,7 @@ INDEXED_RATIO = 4
 """In compressed attention, layers of this ratio have an indexer, and overlap their groups."""
 FULL, SLIDING, CHUNKED, LINEAR, MAMBA, NONE = "full", "sliding", "chunked", "linear", "mamba", ""
 KINDS = {
-    "full_attention": FULL, "attention": FULL, "*": FULL, "deepseek_sparse_attention": FULL,
+    "full_attention": FULL, "attention": FULL, "*": FULL, "indexed_attention": FULL,
     "sliding_attention": SLIDING, "chunked_attention": CHUNKED, "linear_attention": LINEAR,
     "mamba": MAMBA, "M": MAMBA, "E": NONE, "moe": NONE, "-": NONE, "mlp": NONE,
 }  # fmt: skip
@@ -75,6 +75,8 @@ def _grouped(get: Keys, kind: str) -> Mixer:
     hidden = get("hidden_size")
     heads = own("num_attention_heads", default=get("num_attention_heads"))
     kv_heads = own("num_key_value_heads", "num_attention_groups", default=heads)
+    if kind == SLIDING and not get.raw("swa_num_key_value_heads"):
+        kv_heads *= get("sliding_kv_multiple", default=1)
     size = own("head_dim", default=max(hidden // heads, 1))
     value, rank = own("v_head_dim", default=size), get("share_q_dim", default=0)
     is_gated, has_no_v = bool(get.raw("attn_output_gate")), get.raw("attention_k_eq_v")

@@ -6,8 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from afdserve.doctor.sources import weight_files
 from afdserve.errors import ConfigError
+from afdserve.launch.weight_files import weight_files
 from afdserve.plan.keys import Keys
 from afdserve.plan.shape import Shape, describe, read_config
 

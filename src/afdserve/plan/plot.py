@@ -30,7 +30,8 @@ def sweep_svg(title: str, gpus: int, split: list[Layout], plain: list[Layout]) -
         parts.append(rule(LEFT, LEFT + WIDTH, at(0, plain[0].tokens_per_gpu_s)[1], style))
         parts.append(text(LEFT + WIDTH, 44, f"dashed: {plain[0].name}", "end"))
     for index, (label, dbo, colour) in enumerate(SERIES):
-        points = sorted(at(x.ffn, x.tokens_per_gpu_s) for x in split if x.dbo == dbo)
+        best = {x.ffn: x.tokens_per_gpu_s for x in reversed(split) if x.dbo == dbo}
+        points = sorted(at(*point) for point in best.items())
         path = " ".join(f"{x:.0f},{y:.0f}" for x, y in points)
         parts.append(f'<polyline points="{path}" fill="none" stroke="{colour}" stroke-width="2"/>')
         parts += [f'<circle cx="{x:.0f}" cy="{y:.0f}" r="3" fill="{colour}"/>' for x, y in points]

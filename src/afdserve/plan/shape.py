@@ -5,26 +5,27 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from afdserve.doctor.sources import has_experts, read_model_config
 from afdserve.errors import ConfigError
-from afdserve.logs import log
+from afdserve.launch.checkpoint import CONFIG, QUANT_CONFIG
+from afdserve.launch.model_config import has_experts, read_json, read_model_config
 from afdserve.plan.feed_forward import expert_layers, feed_forwards, routed_experts
 from afdserve.plan.keys import Keys, refuse
 from afdserve.plan.mixers import Cache, block_pattern, mixers
 from afdserve.plan.quantisation import EXPERTS, UNQUANTISED, formats_of
 
-QUANT_CONFIG = "hf_quant_config.json"
 MAX_LAYERS = 1024
 UNMODELLED = (
     "attn_layer_period", "expert_layer_period", "ffn_config", "zero_expert_num",
     "linear_attn_config", "num_kv_shared_layers", "hidden_size_per_layer_input",
-    "attention_other_setting", "layer_group_size",
+    "attention_other_setting", "layer_group_size", "per_layer_config",
 )  # fmt: skip
 """Keys that lay a model out in a way that `describe` cannot follow, unless they are 0 or 1."""
 CHECKED = {
-    "deepseek_v2", "deepseek_v3", "deepseek_v32", "deepseek_v4", "gemma4_text", "glm_moe_dsa",
-    "gpt_oss", "kimi_k2", "llama4_text", "mimo_v2_flash", "minimax_m2", "mixtral", "nemotron_h",
-    "qwen3_5_moe_text", "qwen3_moe", "qwen3_next", "qwen3_vl_moe_text", "step3_text", "step3p7",
+    "deepseek_v2", "deepseek_v3", "deepseek_v32", "deepseek_v4", "ernie4_5_moe", "flex_olmo",
+    "gemma4_text", "glm4_moe", "glm4_moe_lite", "glm4v_moe_text", "glm_moe_dsa", "gpt_oss",
+    "granitemoe", "granitemoeshared", "kimi_k2", "llama4_text", "mimo_v2_flash", "minimax_m2",
+    "mixtral", "nemotron_h", "olmoe", "phimoe", "qwen2_moe", "qwen3_5_moe_text", "qwen3_moe",
+    "qwen3_next", "qwen3_vl_moe_text", "step3_text", "step3p7",
 }  # fmt: skip
 """The architectures whose sizes the tests compare with published ones, or with transformers'."""
 
@@ -104,37 +105,29 @@ def model_source(model: str) -> str | None:
     """What vLLM takes for the `model` that `read_config` took. It reads no file of another name."""
     if not (path := Path(model)).is_file():
         return model
-    return str(path.parent) if path.name == "config.json" else None
+    return str(path.parent) if path.name == CONFIG else None
 
 
-def _from_hub(model: str, name: str) -> Path:
-    from huggingface_hub import hf_hub_download
+def _from_hub(model: str) -> Path:
+    from afdserve.launch.hub import HubModel
 
-    return Path(hf_hub_download(model, name, etag_timeout=10))
+    hub = HubModel(model, ())
+    try:
+        files = hub.files()
+    except ConfigError:
+        if cached := hub.cached():
+            return cached
+        raise
+    return hub.download_quietly([CONFIG, *[QUANT_CONFIG] * (QUANT_CONFIG in files)])
 
 
 def read_config(model: str) -> dict[str, Any]:
     """`model` is a config.json, its folder, or a name on the hub."""
-    is_local = Path(model).exists()
-    path = Path(model) / "config.json" if Path(model).is_dir() else Path(model)
-    try:
-        path = path if is_local else _from_hub(model, "config.json")
-    except Exception as error:  # The hub's and its HTTP client's errors share no base class.
-        raise ConfigError(
-            f"{model} is no file or folder, and the hub did not give its config.json "
-            f"({type(error).__name__}). Check the name, or download that file."
-        ) from None
+    path = Path(model) if Path(model).exists() else _from_hub(model)
+    path = path / CONFIG if path.is_dir() else path
     config, beside = read_model_config(path), path.with_name(QUANT_CONFIG)
-    if config.get("quantization_config"):
-        return config
-    if not is_local:
-        try:
-            beside = _from_hub(model, QUANT_CONFIG)
-        except Exception as error:
-            if getattr(getattr(error, "response", None), "status_code", None) != 404:
-                log.warning("The hub did not say whether %s has an %s.", model, QUANT_CONFIG)
-    if beside.is_file():
-        config["quantization_config"] = read_model_config(beside)
+    if not config.get("quantization_config") and beside.is_file():
+        config["quantization_config"] = read_json(beside)
     return config
 
 
@@ -154,7 +147,7 @@ def describe(config: dict[str, Any]) -> tuple[Shape, list[str]]:
         raise ConfigError("This is a dense model: it has no experts to split off. Use plain vLLM.")
     get = Keys(config)
     for key in UNMODELLED:
-        if get.raw(key) not in (None, 0, 1):
+        if get.raw(key) not in (None, 0, 1, {}):
             refuse(key)
     hidden, experts = get("hidden_size"), routed_experts(get)
     if (layers := get("num_hidden_layers")) > MAX_LAYERS:

@@ -1,0 +1,153 @@
+"""Predictions beside measurements: our own, and others' where they are at hand."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from afdserve import cli
+from afdserve.plan.costs import Costs, Work
+from afdserve.plan.fit import measurements
+from afdserve.plan.gpus import GPUS
+from afdserve.plan.offload import Host, Offloaded, Resident
+from afdserve.plan.plain import BY_PICK, all_to_all_s
+from afdserve.plan.profile import read_profile
+from afdserve.plan.published import FITTED, check
+from afdserve.plan.shape import shape_of
+from afdserve.plan.split import Pool
+from afdserve.plan.tuning import DEFAULT_TUNING
+from tests.plan.configs import DEEPSEEK_V3, QWEN3_30B, data, plan_json
+
+PROFILES = Path(__file__).parents[2] / "benchmarks/profiles"
+FITTED_ON = ("context 64", "context 4096", "tokens 64")
+
+
+def h100(config, card="h100"):
+    return Costs(shape_of(config), GPUS[card], 256, 8, 400)
+
+
+@pytest.mark.parametrize("name", ["attention", "ffn-other-sizes"])
+def test_steps_are_predicted_at_sizes_that_were_not_fitted(name):
+    found = measurements(read_profile(PROFILES / f"{name}.json"), name, GPUS["h100"])
+    errors = {x.name: x.error(DEFAULT_TUNING) for x in found if not x.name.endswith(FITTED_ON)}
+    assert len(errors) >= 12 and {k: x for k, x in errors.items() if abs(x) > 0.15} == {}
+
+
+def test_a_small_shard_with_many_senders_waits_for_its_loop():
+    layer = Pool(h100(QWEN3_30B), 8, 24, is_far=True).layer(24 * 32, 24, 40e9)
+    assert layer.gpu < 100e-6 and layer.busy == pytest.approx(160e-6, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("share", "hit_rate", "work", "measured_ms"),
+    [
+        (0.2, 0.79, Work(1, 256), 4.98),
+        (0.2, 0.54, Work(8, 64), 39.1),
+        (0.45, 0.92, Work(1, 256), 3.41),
+        (0.45, 0.83, Work(8, 64), 17.6),
+        (0.2, 0.2, Work(0, 0, 512, 256), 151),
+        (0.2, 0.2, Work(0, 0, 4096, 2048), 224),
+        (0.45, 0.45, Work(0, 0, 512, 256), 102),
+        (0.45, 0.45, Work(0, 0, 4096, 2048), 156),
+    ],
+)
+def test_steps_with_resident_experts(share, hit_rate, work, measured_ms):
+    host, costs = Host(54.5e9, 81.5e9, hit_rate), h100(QWEN3_30B | {"num_hidden_layers": 16})
+    step = Resident(costs, 1, 1, host=host, requests=8, share=share).step(work, work.tokens)
+    assert 1e3 * step.seconds == pytest.approx(measured_ms, rel=0.2)
+
+
+@pytest.mark.parametrize(
+    ("kind", "share", "measured_ms"), [(Resident, 0, 56.6), (Offloaded, 10 / 48, 70.5)]
+)
+def test_a_request_with_no_resident_experts_and_with_vllms_offload(kind, share, measured_ms):
+    server = kind(h100(QWEN3_30B), 1, 1, host=Host(48e9), requests=1, share=share)
+    assert 1e3 * server.step(Work(1, 64), 1).seconds == pytest.approx(measured_ms, rel=0.2)
+
+
+def test_a_profile_of_a_slower_engine_lowers_the_projection(folder, tmp_path, capsys):
+    def best(slower, encoding="utf-8"):
+        profile = json.loads((PROFILES / "attention.json").read_text())
+        profile["rows"] = profile["rows"][5:8]
+        for row in profile["rows"]:
+            row |= {key: value * slower for key, value in row.items() if key.endswith("_ms")}
+        text = json.dumps(profile, indent=1)
+        (tmp_path / "profile.json").write_text(text, encoding=encoding, newline="\r\n")
+        result = plan_json(capsys, folder(QWEN3_30B), f"--gpus 1 --profile {tmp_path}/profile.json")
+        assert result["fit"]["largest_error"] < min(0.15, result["fit"]["largest_error_before"])
+        return result["plain"][0]["tokens_per_gpu_s"]
+
+    assert best(1.5, "utf-16") == pytest.approx(best(1, "utf-8-sig") / 1.5, rel=0.1)
+
+
+def test_a_card_of_the_users_own_has_its_profiles_memory(folder, tmp_path, capsys):
+    profile = json.loads((PROFILES / "ffn.json").read_text())
+    profile["hardware"] |= {"name": "Own card", "memory": 16 << 30}
+    (tmp_path / "own.json").write_text(json.dumps(profile))
+    result = plan_json(capsys, folder(QWEN3_30B), f"--gpus 1 --profile {tmp_path}/own.json")
+    assert 10 < result["afd"][0]["attention_gib"] < 12 and "Own card is taken" in result["notes"][0]
+
+
+@pytest.mark.parametrize(
+    ("change", "says"),
+    [
+        ({"version": 2}, "Upgrade afdserve"),
+        ({"version": None}, "is not a profile of version 1"),
+        ({"kind": "serve"}, "The planner takes one of attention, experts, ffn"),
+        ({"shape": {}}, "missing required field"),
+        ({"rows": []}, "missing or damaged"),
+        ({"kind": "experts", "rows": [{"tokens": 1, "routing": "skewed"}]}, "--routing uniform"),
+        ({"rows": [{"batch": 1, "context": 8, "plain_ms": "slow"}]}, "missing or damaged"),
+        ({"rows": [{"batch": 1, "context": 8, "plain_ms": -1}]}, "missing or damaged"),
+    ],
+)
+def test_unusable_profiles_are_refused(plan, tmp_path, change, says):
+    profile = json.loads((PROFILES / "attention.json").read_text()) | change
+    (tmp_path / "profile.json").write_text(json.dumps(profile))
+    status, text = plan(QWEN3_30B, f"--gpus 8 --profile {tmp_path}/profile.json")
+    assert status == 2 and says in text
+
+
+def test_check_predicts_a_point_or_says_why_not(folder, tmp_path, capsys):
+    point = {
+        "id": "ours", "config": folder(QWEN3_30B).name, "weights_dtype": "bf16", "gpu": "H100 SXM",
+        "gpus": 1, "layout": {}, "phase": "decode", "context_tokens": 2048,
+        "requests_per_gpu": 48, "step_ms": 25.6,
+    }  # fmt: skip
+    changes = [
+        {}, {"step_ms": None, "tokens_per_s_per_gpu": 1875}, {"gpu": "Other"},
+        {"requests_per_gpu": None}, {"config": "absent"}, {"layout": 3},
+    ]  # fmt: skip
+    points = {"version": 1, "points": [point | change for change in changes]}
+    (tmp_path / "points.json").write_text(json.dumps(points), encoding="utf-8-sig")
+    line = ["plan", "--check", f"{tmp_path}/points.json", "--models", str(tmp_path.parent)]
+    assert cli.main([*line, "--json"]) == 0
+    stated, derived, *skipped = json.loads(capsys.readouterr().out)["points"]
+    assert stated == derived and stated["measured"] == 25.6 and abs(stated["error"]) < 0.05
+    reasons = "no data sheet", "requests_per_gpu", "does not exist", "damaged"
+    assert all(says in x["skipped"] for says, x in zip(reasons, skipped, strict=True))
+    assert cli.main(line) == 0 and "Held out: 2 points" in capsys.readouterr().out
+    (tmp_path / "points.json").write_text("[]")
+    assert cli.main(line) == 2 and "not a file of points" in capsys.readouterr().err
+
+
+def test_published_steps_and_gains_are_predicted_by_the_constants_that_half_of_them_give():
+    result = check(data("published/points.json"), data("models"))
+    compared = [x for x in result["points"] if "error" in x]
+    assert [x["fitted"] for x in compared] == [at % 2 == 0 for at in range(len(compared))]
+    for part in (result["fitted"], result["held_out"]):
+        assert part["median_error"] <= 0.15 and part["within_30"] >= 0.8 * part["points"] > 8
+    gains = [x["predicted_gain"] - x["measured_gain"] for x in compared if "measured_gain" in x]
+    assert len(gains) == 3 and max(map(abs, gains)) <= 0.15
+    built_in = {name: getattr(DEFAULT_TUNING, name) for name in FITTED}
+    assert result["refitted"] == pytest.approx(built_in, rel=0.03)
+
+
+def test_published_all_to_all_times_are_predicted():
+    rows = json.loads(data("published/points.json").read_text())["all_to_all"]
+    timed = [row for row in rows if "low latency" in row["library"]]
+    predicted = [
+        1e6 * all_to_all_s(h100(DEEPSEEK_V3, "h800"), 128, x["ep"], BY_PICK) for x in timed
+    ]
+    measured = [row["dispatch_us"] + row["combine_us"] for row in timed]
+    assert len(timed) > 4 and predicted == pytest.approx(measured, rel=0.15)
