@@ -4,7 +4,6 @@ Shifts and masks put a code's bits into a float32, which is scaled and rounded t
 So the tensor cores multiply the weights that the dequantised checkpoint would have in that dtype.
 """
 
-import math
 from typing import Any
 
 import triton
@@ -13,16 +12,14 @@ import triton.language as tl
 from afdserve.experts import packing, quantised
 
 STRIP, MIDDLE = tl.constexpr(packing.STRIP), tl.constexpr(quantised.MIDDLE)
-LONGEST_STEP = 256
 
 
 def arguments_for(given: packing.Packing) -> tuple[Any, Any]:
     """`packed_product`'s `packing` and `LAYOUT`."""
     layout, (groups, lanes) = given.layout, given.scales.shape[2:]
-    piece = math.gcd(layout.group, LONGEST_STEP) if groups > 1 else LONGEST_STEP
     factor_lanes = 0 if given.factors is None else given.factors.shape[-1]
     tensors = tuple(getattr(given, name) for name in given.PARTS)
-    return tensors, (layout.kind, layout.group, groups, piece, lanes, factor_lanes)
+    return tensors, (layout.kind, layout.group, groups, lanes, factor_lanes)
 
 
 @triton.jit
@@ -45,6 +42,35 @@ def _scales(stored, KIND: tl.constexpr):  # type: ignore[no-untyped-def]
 
 
 @triton.jit
+def _column(words, AT: tl.constexpr, scales, zeros, KIND: tl.constexpr, dtype: tl.constexpr):  # type: ignore[no-untyped-def]
+    """The weights whose codes start at bit AT of the words."""
+    if KIND == "int4":
+        # 16 + the code. Converting an integer would take the GPU several times as long.
+        top = words << 19 - AT if AT < 19 else words >> AT - 19
+        weights = (top & 0x00780000 | 0x41800000).to(tl.float32, bitcast=True) * scales - zeros
+    elif KIND == "fp8":
+        weights = _small_float(words << 24 - AT, 4, 3) * scales
+    else:
+        weights = _small_float(words << 28 - AT, 2, 1) * scales
+    return weights.to(dtype)
+
+
+@triton.jit
+def _columns(  # type: ignore[no-untyped-def]
+    words, AT: tl.constexpr, APART: tl.constexpr, scales, zeros, KIND: tl.constexpr, dtype: tl.constexpr
+):
+    """Those at every APART'th bit from AT on. Joining keeps a word's weights in one thread."""
+    if APART == (16 if KIND == "fp8" else 32):
+        weights = _column(words, AT, scales, zeros, KIND, dtype)
+    else:
+        weights = tl.join(
+            _columns(words, AT, 2 * APART, scales, zeros, KIND, dtype),
+            _columns(words, AT + APART, 2 * APART, scales, zeros, KIND, dtype),
+        )
+    return weights
+
+
+@triton.jit
 def packed_product(  # type: ignore[no-untyped-def]
     codes, packing, slot, line, rows, real, LAYOUT: tl.constexpr, N: tl.constexpr,
     DEPTH: tl.constexpr, STEP: tl.constexpr, STAGES: tl.constexpr, IN_EIGHTS: tl.constexpr,
@@ -56,9 +82,8 @@ def packed_product(  # type: ignore[no-untyped-def]
     KIND: tl.constexpr = LAYOUT[0]
     GROUP: tl.constexpr = LAYOUT[1]
     GROUPS: tl.constexpr = LAYOUT[2]
-    PIECE: tl.constexpr = min(LAYOUT[3], STEP)  # Columns that certainly share their scale.
-    SCALE_LANES: tl.constexpr = LAYOUT[4]
-    FACTOR_LANES: tl.constexpr = LAYOUT[5]
+    SCALE_LANES: tl.constexpr = LAYOUT[3]
+    FACTOR_LANES: tl.constexpr = LAYOUT[4]
     LINES: tl.constexpr = line.shape[0]
     BITS: tl.constexpr = 8 if KIND == "fp8" else 4
     IN_WORD: tl.constexpr = 2 if KIND == "fp8" else 8
@@ -73,9 +98,8 @@ def packed_product(  # type: ignore[no-untyped-def]
         first_word = tl.max_contiguous(tl.multiple_of(first_word, 8), 8)
         first_block = tl.max_contiguous(tl.multiple_of(first_block, 8), 8)
     first_scale = first_block if SCALE_LANES > 1 else strip * GROUPS
-    to_top = 32 - BITS - BITS * tl.arange(0, IN_WORD)
     if FACTOR_LANES > 0:
-        factors = tl.load(packing[2] + strip * FACTOR_LANES + lane % FACTOR_LANES)[:, None, None]
+        factors = tl.load(packing[2] + strip * FACTOR_LANES + lane % FACTOR_LANES)[:, None]
 
     product = tl.zeros([LINES, real.shape[0]], tl.float32)
     for at in tl.range(0, DEPTH, STEP, num_stages=STAGES):
@@ -90,22 +114,14 @@ def packed_product(  # type: ignore[no-untyped-def]
             column = tl.load(packing[3] + slot * DEPTH + column, column < DEPTH, other=0)
         values = tl.load(rows[:, None] + column[None, :], wanted, other=0.0)
 
-        group = tl.minimum((at + tl.arange(0, STEP // PIECE) * PIECE) // GROUP, GROUPS - 1)[None, :]
-        scales = tl.load(packing[0] + first_scale[:, None] + group * SCALE_LANES)
-        scales = _scales(scales, KIND)[:, :, None]
+        first = at if GROUPS == 1 or GROUP % STEP == 0 else at + word * IN_WORD
+        group = tl.minimum(first // GROUP, GROUPS - 1)
+        scales = _scales(tl.load(packing[0] + first_scale[:, None] + group * SCALE_LANES), KIND)
         if FACTOR_LANES > 0:
             scales *= factors
-        top = (words.to(tl.int32)[:, :, None] << to_top).reshape(LINES, STEP // PIECE, PIECE)
-        if KIND == "int4":
-            # 16 + the code. Converting an integer would take the GPU eight times as long.
-            block = (top >> 9 & 0x00780000 | 0x41800000).to(tl.float32, bitcast=True)
-            zeros = MIDDLE
-            if packing[1] is not None:
-                zeros = tl.load(packing[1] + first_block[:, None] + group * STRIP)[:, :, None]
-            block = block * scales - (16.0 + zeros) * scales
-        elif KIND == "fp8":
-            block = _small_float(top, 4, 3) * scales
-        else:
-            block = _small_float(top, 2, 1) * scales
-        product = tl.dot(block.reshape(LINES, STEP).to(values.dtype), values.T, product)
+        zeros = MIDDLE
+        if packing[1] is not None:
+            zeros = tl.load(packing[1] + first_block[:, None] + group * STRIP)
+        block = _columns(words.to(tl.int32), 0, BITS, scales, (16.0 + zeros) * scales, KIND, values.dtype)
+        product = tl.dot(block.reshape(LINES, STEP), values.T, product)
     return product
