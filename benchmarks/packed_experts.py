@@ -11,6 +11,7 @@ import time
 import torch
 
 from afdserve.experts.cpu import CpuExperts
+from afdserve.experts.host_copy import HostCopy
 from afdserve.experts.reference import ExpertWeights, reference_experts
 from tests.experts import packed_cases
 
@@ -65,6 +66,7 @@ def main():
     parser.add_argument("--formats", nargs="+", choices=packed_cases.FORMATS, default=formats)
     parser.add_argument("--tokens", nargs="+", type=int, default=[1, 8, 32, 128, 512])
     parser.add_argument("--best", action="store_true", help="the best call, not the median")
+    parser.add_argument("--host-copy", action="store_true", help="spread over the NUMA nodes")
     args = parser.parse_args()
     summary, plain = min if args.best else statistics.median, {}
     print(f"{torch.get_num_threads()} threads; OMP_NUM_THREADS changes that")
@@ -75,7 +77,7 @@ def main():
             from benchmarks.packed_kt import kt_experts
 
             peer = kt_experts(name, layer, TOP_K, max(args.tokens))
-        ours = CpuExperts(layer)
+        ours = CpuExperts(HostCopy.taking([layer]).layers()[0] if args.host_copy else layer)
         for tokens in args.tokens:
             requests = seeded_requests(tokens, max(128 // tokens, 5))
             took = seconds(ours, requests, summary)

@@ -5,6 +5,8 @@ import functools
 import torch
 from kt_kernel import kt_kernel_ext as kt
 
+from tests.experts.packed_cases import by_row
+
 KERNELS = {
     "bf16": ("AMXBF16_MOE", "AVX2BF16_MOE"),
     "fp8": ("AMXFP8_MOE", "AVX2FP8_MOE"),
@@ -29,7 +31,7 @@ def _stored(layer, which):
     if not layer.format.layouts:
         return codes, None
     packing = layer.format.packings[which]
-    codes, scales = (x.transpose(2, 3).flatten(1, 2).contiguous() for x in (codes, packing.scales))
+    codes, scales = by_row(codes), by_row(packing.scales)
     if packing.layout.kind == "mxfp4":
         scales = scales.view(torch.float8_e8m0fnu).bfloat16()
     return codes, scales[:, ::4].contiguous() if packing.layout.kind == "fp8" else scales

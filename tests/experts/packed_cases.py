@@ -74,3 +74,8 @@ def seeded_layer(name, experts, hidden, width, *, seed=0, biases=None, **options
             options[key] = (torch.randn(experts, size, generator=draw) / 4).to(biases)
     up = matrices(2 * seed * experts, [width, width], hidden)
     return ExpertWeights.packed(up, matrices((2 * seed + 1) * experts, [hidden], width), **options)
+
+
+def by_row(strips):
+    """Packed codes or scales as checkpoints and other kernels have them, [experts, rows, ...]."""
+    return strips.transpose(2, 3).flatten(1, 2).contiguous()

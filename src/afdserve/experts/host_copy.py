@@ -3,6 +3,7 @@
 It lasts as long as any process holds it, so it outlives the FFN rank that loaded it.
 """
 
+import ctypes
 import math
 import mmap
 from collections.abc import Iterator
@@ -14,6 +15,7 @@ from afdserve.backends.base import Backend
 from afdserve.backends.cpu import host
 from afdserve.backends.memory import HostRegion
 from afdserve.errors import ProtocolError
+from afdserve.experts import numa
 from afdserve.experts.formats import UNQUANTISED, Packed
 from afdserve.experts.manifest import Manifest, StoredLayer, StoredTensor
 from afdserve.experts.reference import FIELDS, ExpertWeights
@@ -25,17 +27,29 @@ def _in_pages(size: int) -> int:
     return size + -size % mmap.PAGESIZE
 
 
+def _mapped(size: int, descriptor: int | None = None) -> HostRegion:
+    """In huge pages where Linux grants them, unless one would span several nodes' shares."""
+    region = HostRegion(size, descriptor, NAME)
+    advice = mmap.MADV_HUGEPAGE if len(numa.nodes()) == 1 else mmap.MADV_NOHUGEPAGE
+    ctypes.CDLL(None).madvise(
+        ctypes.c_void_p(region.data.data_ptr()), ctypes.c_size_t(size), advice
+    )
+    return region
+
+
 class Arena:
-    """Where a host copy is built. Only the pages that are written take memory."""
+    """Where a host copy is built. What is never allocated takes no memory."""
 
     def __init__(self, most: int) -> None:
-        self.region, self.used = HostRegion(most, None, NAME), 0
+        self.region, self.used = _mapped(most), 0
 
     def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-        """Zeros."""
+        """Zeros. The first dimension is the experts."""
         start, size = self.used, math.prod(shape) * dtype.itemsize
         self.used += _in_pages(size)
-        return self.region.data[start : start + size].view(dtype).view(shape)
+        data = self.region.data[start : start + size]
+        numa.spread(data, size // shape[0])
+        return data.view(dtype).view(shape)
 
     def holding(self, tensor: torch.Tensor) -> torch.Tensor:
         """`tensor` if it lies here, else a copy that does."""
@@ -56,7 +70,7 @@ class Arena:
 class HostCopy:
     def __init__(self, manifest: Manifest, descriptor: int) -> None:
         """The copy in that memory, which may be another process's."""
-        self.manifest, self.region = manifest, HostRegion(manifest.size, descriptor, NAME)
+        self.manifest, self.region = manifest, _mapped(manifest.size, descriptor)
 
     @classmethod
     def taking(cls, layers: list[ExpertWeights], arena: Arena | None = None) -> "HostCopy":

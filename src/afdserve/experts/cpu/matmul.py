@@ -15,6 +15,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from afdserve.experts import numa
 from afdserve.logs import log
 
 SOURCE = Path(__file__).with_name("layer.c")
@@ -94,6 +95,9 @@ class Kernel:
         self.grouped_matmul = function("grouped_matmul", 5, 5)
         self.expert_layer = function("expert_layer", 7, 7)
         self.packed_linear = function("packed_linear", 5, 4)
+        node_of = {core: node for node, cores in enumerate(numa.nodes()) for core in cores}
+        table = bytes(node_of.get(core, 0) for core in range(max(node_of) + 1))
+        function("set_nodes", 1, 2)(table, len(table), len(numa.nodes()))
         self.formats = {each for each in Format if library.can_multiply(number(each))}
 
 

@@ -1,7 +1,7 @@
 /* How a team of threads shares the cores, and the work. */
 #include <sched.h>
 
-#define MOST_NODES 16
+#define MOST_NODES 64
 
 /* Keeps the threads on separate cores, without binding them.
  *
@@ -31,7 +31,7 @@ static void take_a_core(Cores *cores) {
 static int64_t nodes = 1;
 static uint8_t node_of_core[CPU_SETSIZE];
 
-void set_nodes(int64_t count, const uint8_t *of_core, int64_t cores) {
+void set_nodes(const uint8_t *of_core, int64_t cores, int64_t count) {
     nodes = count;
     memcpy(node_of_core, of_core, MIN(cores, CPU_SETSIZE));
 }

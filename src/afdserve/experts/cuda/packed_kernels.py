@@ -57,10 +57,17 @@ def _column(words, AT: tl.constexpr, scales, zeros, KIND: tl.constexpr, dtype: t
 
 @triton.jit
 def _columns(  # type: ignore[no-untyped-def]
-    words, AT: tl.constexpr, APART: tl.constexpr, scales, zeros, KIND: tl.constexpr, dtype: tl.constexpr
+    words,
+    AT: tl.constexpr,
+    APART: tl.constexpr,
+    scales,
+    zeros,
+    KIND: tl.constexpr,
+    dtype: tl.constexpr,
 ):
     """Those at every APART'th bit from AT on. Joining keeps a word's weights in one thread."""
-    if APART == (16 if KIND == "fp8" else 32):
+    word_bits: tl.constexpr = 16 if KIND == "fp8" else 32
+    if word_bits == APART:
         weights = _column(words, AT, scales, zeros, KIND, dtype)
     else:
         weights = tl.join(
@@ -122,6 +129,8 @@ def packed_product(  # type: ignore[no-untyped-def]
         zeros = MIDDLE
         if packing[1] is not None:
             zeros = tl.load(packing[1] + first_block[:, None] + group * STRIP)
-        block = _columns(words.to(tl.int32), 0, BITS, scales, (16.0 + zeros) * scales, KIND, values.dtype)
+        block = _columns(
+            words.to(tl.int32), 0, BITS, scales, (16.0 + zeros) * scales, KIND, values.dtype
+        )
         product = tl.dot(block.reshape(LINES, STEP), values.T, product)
     return product
