@@ -84,10 +84,10 @@ def main():
             sample, rate = [x[:8] for x in requests[0]], read_bytes(layer, requests) / took / 1e9
             line = f"{name:12}{tokens:6} {1e3 * took:8.2f} {rate:7.1f}"
             line += f" {plain.setdefault(tokens, took) / took:10.2f}"
-            line += f" {error_of(ours, layer, sample):8.4f}"
+            line += f" {error_of(ours, layer, sample):8.5f}"
             if peer:
                 theirs, error = seconds(peer, requests, summary), error_of(peer, layer, sample)
-                line += f" {1e3 * theirs:8.2f} {theirs / took:8.2f} {error:9.4f}"
+                line += f" {1e3 * theirs:8.2f} {theirs / took:8.2f} {error:9.5f}"
             print(line, flush=True)
 
 

@@ -4,6 +4,7 @@ import subprocess
 import pytest
 import torch
 
+from afdserve.errors import ConfigError
 from afdserve.experts.cpu import CpuExperts, matmul, packed
 from afdserve.experts.cpu.layer import CompiledLayer
 from afdserve.experts.cpu.matmul import Format
@@ -83,11 +84,18 @@ def test_integers_cost_less_than_rounding_the_answer_even_beside_outliers():
 
 
 def test_float32_and_exact_activations_are_never_rounded(kernel, monkeypatch):
-    compiled = CompiledLayer(seeded_layer("mxfp4", 1, 32, 32), kernel)
-    assert compiled.format_for(torch.float32, 1) == (Format.FLOATS, Format.FLOATS)
+    layer = seeded_layer("mxfp4", 1, 32, 32)
+    assert CompiledLayer(layer, kernel).format_for(torch.float32, 1) == (
+        Format.FLOATS,
+        Format.FLOATS,
+    )
     monkeypatch.setenv(packed.EXACT, "1")
+    compiled = CompiledLayer(layer, kernel)
     assert compiled.format_for(torch.float16, 1) == (Format.FLOATS, Format.FLOATS)
     assert Format.INTEGERS not in compiled.format_for(torch.bfloat16, 1)
+    monkeypatch.setenv(packed.EXACT, "maybe")
+    with pytest.raises(ConfigError, match="Set it to 1 or 0"):
+        CompiledLayer(layer, kernel)
 
 
 def test_the_answer_does_not_depend_on_the_threads_or_on_lying_in_place():

@@ -34,7 +34,8 @@ class CompiledLayer:
         """None if there is no kernel, or it does not take such a layer."""
         alike = layer.up.dtype == layer.down.dtype
         plain = alike and all(map(matmul.suits_kernel, (layer.up, layer.down)))
-        suits = (plain or layer.format.layouts) and layer.activation in ACTIVATIONS
+        packed = layer.format.layouts and all(x.is_contiguous() for x in layer.tensors().values())
+        suits = (plain or packed) and layer.activation in ACTIVATIONS
         return cls(layer, kernel) if suits and (kernel := matmul.kernel()) else None
 
     def __init__(self, layer: ExpertWeights, kernel: Kernel) -> None:
@@ -45,6 +46,8 @@ class CompiledLayer:
         self._experts, (self._hidden, width) = len(layer.up), layer.sizes
         self._packings = layer.format.packings if isinstance(layer.format, Packed) else ()
         self._described = [Described.of(packing) for packing in self._packings]
+        dtypes = (*ROW_DTYPES, torch.float16) if self._packings else ()
+        self._packed_formats = {each: arithmetic(kernel, each, *self._packings) for each in dtypes}
         inputs = [each.stride // 4 for each in self._described]
         row_floats = max(padded(self._hidden), padded(2 * width), *inputs)
         self._layer = _Layer(
@@ -62,7 +65,7 @@ class CompiledLayer:
     def format_for(self, dtype: torch.dtype, picks: int) -> Formats | None:
         """The fastest that keep `dtype`'s precision; None if torch is faster or must be used."""
         if self._packings:
-            return arithmetic(self._kernel, dtype, *self._packings)
+            return self._packed_formats.get(dtype)
         format = self._plain_format(dtype, picks)
         return None if format is None else (format, format)
 
