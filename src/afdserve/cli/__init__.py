@@ -11,7 +11,7 @@ from afdserve import __version__
 from afdserve.cli import bench, doctor, ffn, plan, serve, status
 from afdserve.cli.config_file import expand_config
 from afdserve.errors import AfdError, ConfigError, report
-from afdserve.vllm_plugin.command_lines import LIST_FLAGS, SETTING_FLAGS  # noqa: F401
+from afdserve.vllm_plugin.command_lines import LIST_FLAGS
 
 COMMANDS = (serve, ffn, status, doctor, plan, bench)
 """Each has HELP, EPILOG, and `add_arguments`, which sets the defaults `run` and `passes_flags`."""

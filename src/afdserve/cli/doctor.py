@@ -3,14 +3,24 @@
 import argparse
 import json
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from afdserve.backends.devices import Accelerators, find_accelerators
 from afdserve.cli.arguments import one_of
-from afdserve.config import CPU, DEFAULT_API_PORT, DEFAULT_PORT, parse_devices
-from afdserve.doctor import Needs, examine
+from afdserve.config import (
+    ALL_LAYERS,
+    CPU,
+    DEFAULT_API_PORT,
+    DEFAULT_PORT,
+    parse_config,
+    parse_devices,
+)
+from afdserve.doctor import Finding, Needs, examine
 from afdserve.errors import ConfigError
+from afdserve.launch.checkpoint import read_checkpoint
+from afdserve.launch.deployment import LaunchOptions
 
 HELP = "check this host, and list every problem"
 EPILOG = None
@@ -33,11 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON instead of text")
 
 
-def _needs(args: argparse.Namespace) -> Needs:
-    try:
-        found = find_accelerators()
-    except ConfigError:  # `examine` lists it among the other problems.
-        found = Accelerators(CPU, 0)
+def _needs(args: argparse.Namespace, found: Accelerators) -> Needs:
     first, second = (0, 1 % found.count) if found.count else (CPU, CPU)
     try:
         attention = parse_devices(args.attention_devices or first) or (first,)
@@ -61,9 +67,44 @@ def _needs(args: argparse.Namespace) -> Needs:
     )
 
 
+def _on_one_gpu(needs: Needs, found: Accelerators) -> tuple[Needs, list[Finding]]:
+    """Where `afd serve` would put the experts, if it is given no layout."""
+    from afdserve.plan.memory import divide_memory
+
+    in_host_memory, flags = replace(needs, ffn=(CPU,)), ["--dtype", needs.dtype]
+    if needs.model is None:
+        return in_host_memory, []
+    try:
+        checkpoint = read_checkpoint(needs.model)
+        options = LaunchOptions(needs.model, {}, vllm_flags=flags, checkpoint=checkpoint)
+        config = parse_config(divide_memory(options, found).settings)
+    except ConfigError as error:
+        return replace(in_host_memory, is_sized=True), [Finding("layout", "problem", str(error))]
+    if not config.ffn_devices:
+        return needs, [Finding("layout", "ok", "both roles will share the GPU")]
+    layers = config.resident_layers
+    if layers == ALL_LAYERS:
+        return replace(needs, ffn=(), is_sized=True), [Finding("layout", "ok", "all on the GPU")]
+    text = "experts in host memory" + f", but for {layers} layers on the GPU" * bool(layers)
+    return replace(in_host_memory, is_sized=bool(layers)), [Finding("layout", "ok", text)]
+
+
+def _examine(args: argparse.Namespace) -> list[Finding]:
+    try:
+        found = find_accelerators()
+    except ConfigError:  # `examine` lists it among the other problems.
+        found = Accelerators(CPU, 0)
+    needs = _needs(args, found)
+    if found.count != 1 or not needs.gpus or args.attention_devices or args.ffn_devices:
+        return examine(needs)
+    needs, layout = _on_one_gpu(needs, found)
+    findings = examine(needs)
+    return findings + [x for x in layout if x.text not in {other.text for other in findings}]
+
+
 def run(args: argparse.Namespace, flags: list[str]) -> int:
     """Returns 1 if there is any problem."""
-    findings = examine(_needs(args))
+    findings = _examine(args)
     problems = sum(finding.level == "problem" for finding in findings)
     if args.json:
         report: dict[str, Any] = {"version": 1, "findings": [item._asdict() for item in findings]}

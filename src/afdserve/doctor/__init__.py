@@ -103,7 +103,8 @@ def _check_devices(needs: Needs, checkpoint: Checkpoint) -> Iterator[Finding]:
         )
         yield Finding("devices", "problem", text)
         return
-    for device, least in _least_bytes(needs, sum(checkpoint.weights.values())).items():
+    weights = 0 if needs.is_sized else sum(checkpoint.weights.values())
+    for device, least in _least_bytes(needs, weights).items():
         try:
             check_devices([device], found)
         except ConfigError as error:

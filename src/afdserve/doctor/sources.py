@@ -8,7 +8,6 @@ import urllib.request
 from pathlib import Path
 
 from afdserve.errors import ConfigError
-from afdserve.launch.model_config import has_experts, read_model_config  # noqa: F401
 from afdserve.launch.weight_files import weight_files
 
 DEFAULT_HUB = "https://huggingface.co"
