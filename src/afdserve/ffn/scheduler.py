@@ -1,4 +1,4 @@
-"""Which waiting requests form the next batch. It keeps no clock and touches no tensor."""
+"""Which waiting requests form the next batch. It keeps no clock and reads no tensor."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -140,9 +140,11 @@ class Scheduler:
         for track in self._tracks.values():
             if track.answered_at + DECODING_FOR_S > now and track.tokens <= self._pieces.tokens:
                 decoding[track.tenant] = min(track.tokens, decoding.get(track.tenant, track.tokens))
+        # Of the two shortest, one is another tenant's.
+        shortest = sorted(decoding.items(), key=lambda pair: pair[1])[:2]
         for request, key in list(self._long.items()):
             track, short = self._tracks[request.lane], request.tokens // LONG_TIMES
-            if any(other != track.tenant and tokens <= short for other, tokens in decoding.items()):
+            if any(other != track.tenant and tokens <= short for other, tokens in shortest):
                 self._remove(key, [request])
                 self._pieces.add(request)
                 track.awaited = False
