@@ -142,6 +142,11 @@ def run(args: argparse.Namespace, flags: list[str]) -> int:
     defaults = defaults_for(find_accelerators().backend)
     config = read_config(args.model) if args.model else defaults.model
     shape = shape_of(config)
+    if not args.passes_flags and (shape.expert_matrices != 3 or shape.expert_latent):
+        raise ConfigError(
+            f"afd bench {args.kind} draws only gated experts of the model's width. Use "
+            "`afd bench serve`."
+        )
     with tempfile.TemporaryDirectory() as folder, _output_to_stderr():
         Path(folder, "config.json").write_text(json.dumps(config))
         args.source, args.flags = model_source(args.model or folder) or folder, flags

@@ -106,10 +106,10 @@ def _of_experts(tensors: list[FileTensor], held: Held) -> list[FileTensor]:
 
 
 def _sample(fd: int, start: int, size: int) -> bytes:
-    if size <= WHOLE_BYTES:
-        return os.pread(fd, size, start)
+    """Digested at once, since the readers' heaps would never give the samples' memory back."""
     offsets = 0, size // 2, size - SAMPLE_BYTES
-    return b"".join(os.pread(fd, SAMPLE_BYTES, start + offset) for offset in offsets)
+    reads = [(size, 0)] if size <= WHOLE_BYTES else [(SAMPLE_BYTES, at) for at in offsets]
+    return hashlib.sha256(b"".join(os.pread(fd, n, start + at) for n, at in reads)).digest()
 
 
 def _parts(tensor: FileTensor, experts: int) -> list[tuple[int, int]]:
