@@ -5,7 +5,7 @@ FROM python:3.11-slim-bookworm
 
 # Triton and the CPU experts compile C at start-up, and nvcc needs g++.
 RUN apt-get update \
-    && apt-get install -y --no-install-recommends gcc g++ libc6-dev \
+    && apt-get install -y --no-install-recommends gcc g++ libc6-dev tini \
     && rm -rf /var/lib/apt/lists/*
 
 # DeepGEMM and FlashInfer compile their kernels. Keep this at the CUDA version of torch.
@@ -21,5 +21,6 @@ ENV CUDA_HOME=/usr/local/cuda \
     LD_LIBRARY_PATH=/usr/local/nvidia/lib64 \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility
 EXPOSE 8000 1239
-ENTRYPOINT ["afd"]
+# As process 1, afd would not get SIGTERM while it downloads or loads a model.
+ENTRYPOINT ["tini", "--", "afd"]
 CMD ["--help"]

@@ -93,6 +93,8 @@ def write_config(model, **config):
         ({"hidden_size": 64, "num_experts": 0}, "", "M is a dense model"),
         ({"text_config": {"hidden_size": 64}}, "", "M is a dense model"),
         ({**CONFIG, "num_experts": "16"}, "", 'num_experts is the text "16" in M/config.json'),
+        ({**CONFIG, "rms_norm_eps": "1e-06"}, "", 'rms_norm_eps is the text "1e-06"'),
+        ({**CONFIG, "num_experts": 16.0}, "", "num_experts is 16.0 in M/config.json"),
         ({**CONFIG, **BNB}, "", "stored as bitsandbytes"),
     ],
 )

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -13,11 +14,13 @@ ASCII = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
 RELAY = r"""
 import os, sys
 from afdserve import cli
+from afdserve.cli.config_file import expand_config
 from afdserve.launch.supervisor import Supervisor
 
 def run(arguments):
     with Supervisor() as supervisor:
-        command = [sys.executable, "-Sc", r"print('\u2588 x')"]
+        words = expand_config(["--config", "f.yaml"])
+        command = [sys.executable, "-Sc", "import sys; print(*sys.argv[1:])", *words]
         child = supervisor.start("", command, os.environ, print)
         child.process.wait()
         child._reader.join()
@@ -42,6 +45,7 @@ def test_a_closed_pipe_ends_quietly(line, unbuffered):
 
 
 def test_in_an_ascii_locale_a_rank_may_print_anything_and_no_line_is_lost():
+    Path("f.yaml").write_text("model: \u2588 x", "utf-8")
     done = subprocess.run(
         [sys.executable, "-c", RELAY], capture_output=True, env=os.environ | ASCII
     )

@@ -1,6 +1,7 @@
 """`--config FILE`: a YAML file of flags, as `vllm serve` takes one."""
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +37,8 @@ def _read(path: str) -> tuple[dict[Any, Any], dict[str, Any]]:
 
 
 def _word(typed: Any, written: Any) -> str:
-    return json.dumps(typed, default=str) if isinstance(typed, dict | list) else str(written)
+    text = json.dumps(typed, default=str) if isinstance(typed, dict | list) else str(written)
+    return os.fsdecode(text.encode(errors="replace"))  # Any locale can then pass it to a rank.
 
 
 def _words(flag: str, typed: Any, written: Any) -> list[str]:

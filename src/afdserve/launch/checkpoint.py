@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from afdserve.errors import ConfigError
-from afdserve.launch.model_config import Json, check_counts, check_json, flattened, read_json
+from afdserve.launch.model_config import Json, check_json, check_numbers, flattened, read_json
 from afdserve.launch.weight_files import INDEXES, PATTERNS, check_weight_files, weight_names
 from afdserve.vllm_plugin.command_lines import flag_value, has_flag
 
@@ -119,7 +119,7 @@ def _describe(
 
 def _overridden(path: Path, flags: Sequence[str]) -> Json:
     config = flattened(read_json(path))
-    check_counts(config, path)
+    check_numbers(config, path)
     if any(flag.replace("_", "-").startswith("--hf-overrides.") for flag in flags):
         return {}
     try:

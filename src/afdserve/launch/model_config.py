@@ -10,7 +10,7 @@ from afdserve.errors import ConfigError
 Json = dict[str, Any]
 EXPERT_COUNTS = ("num_experts", "moe_num_experts", "n_routed_experts", "num_local_experts")
 WIDTHS = ("hidden_size", "d_model", "n_embd")
-COUNT_KEY = re.compile(r"(num|n)_\w+|\w+_(size|dim|embeddings)")
+NUMBER_KEY = re.compile(r"(num|n)_\w+|\w+_(size|dim|embeddings|eps|theta|multiplier|factor)")
 
 
 def read_json(path: Path) -> Json:
@@ -47,12 +47,15 @@ def read_model_config(path: Path) -> Json:
     return flattened(read_json(path))
 
 
-def check_counts(config: Json, path: Path) -> None:
+def check_numbers(config: Json, path: Path) -> None:
     for key, value in config.items():
-        if COUNT_KEY.fullmatch(key) and isinstance(value, str) and value.strip().isdecimal():
+        is_quoted = isinstance(value, str) and re.fullmatch(r"\s*-?\d[\d.e-]*\s*", value)
+        if is_quoted and NUMBER_KEY.fullmatch(key):
             raise ConfigError(
                 f'{key} is the text "{value}" in {path}, and vLLM needs a number. Drop the quotes.'
             )
+        if isinstance(value, float) and key in (*EXPERT_COUNTS, *WIDTHS):
+            raise ConfigError(f"{key} is {value} in {path}. Write it without a decimal point.")
 
 
 def has_experts(config: Json) -> bool:
