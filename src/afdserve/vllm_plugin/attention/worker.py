@@ -38,6 +38,7 @@ from afdserve.vllm_plugin.model_info import (
     served_draft,
 )
 from afdserve.vllm_plugin.seam import RemoteExperts, Seam, replace_routed_experts
+from afdserve.vllm_plugin.weight_errors import name_faulty_weights
 from afdserve.vllm_plugin.weight_guard import SplitWeightGuard
 
 Base: Any = object
@@ -159,6 +160,7 @@ class AttentionWorker(Base):
         return self.afd_seam
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
+        name_faulty_weights()
         with _starting():
             with on_construction(self._afd_inspect):
                 super().load_model(*args, **kwargs)
