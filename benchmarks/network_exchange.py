@@ -1,4 +1,4 @@
-"""A `network` exchange over loopback beside a bare NIXL write and read, and how exchanges scale.
+"""A `network` exchange over loopback beside `local`, NIXL and a bare socket; and how they scale.
 
 The lanes, relay and FFN ranks are real, and the experts return their input. Every FFN rank and
 the bare peer has a process of its own.
@@ -7,11 +7,10 @@ the bare peer has a process of its own.
 import argparse
 import contextlib
 import multiprocessing
-import os
+import socket
 import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
-from unittest import mock
 
 import psutil
 import torch
@@ -20,7 +19,6 @@ from afdserve.attention.exchange import Exchange
 from afdserve.config import DEFAULT_HOST, parse_config
 from afdserve.exchange.control.messages import Identity
 from afdserve.exchange.lane import layout
-from afdserve.exchange.transports.network.nixl_agent import Agent, Place, Run
 from afdserve.ffn.rank import FfnRank
 from afdserve.ffn.warm_up import ready_executor
 from afdserve.ports import reserve_ports
@@ -33,12 +31,13 @@ START_TIMEOUT_S = 300
 EXCHANGES = {
     "local": {"connector": "local"},
     "network": {"connector": "network"},
+    "network, NIXL": {
+        "connector": "network",
+        "connector_extra_config": {"network_backend": "nixl"},
+    },
     "network, FP8": {"connector": "network", "connector_extra_config": {"network_fp8": True}},
 }
-SEGMENTS = {
-    "as shipped": {"UCX_TCP_TX_SEG_SIZE": "8k", "UCX_TCP_RX_SEG_SIZE": "64k"},
-    "our segments": {},
-}
+BARE = "bare socket"
 TENFOLD_TOKENS = (10, 128, 400)
 REQUESTS = 200
 
@@ -47,42 +46,29 @@ def serve(port, device):
     torch.set_num_threads(1)
     rank = FfnRank(parse_config({"port": port}), 0)
     rank.identify(IDENTITY)
-    echo = [lambda hidden, ids, weights: hidden] * len(IDENTITY.layers)
-    rank.serve(ready_executor(echo, range(IDENTITY.experts), IDENTITY, device), device)
+    layers = [lambda hidden, ids, weights: hidden] * len(IDENTITY.layers)
+    rank.serve(ready_executor(layers, range(IDENTITY.experts), IDENTITY, device), device)
 
 
-def bare_agents(tokens, device, *, passive):
-    """For each kind of SEGMENTS, an agent with a matrix to write and one to read."""
-    for segments in SEGMENTS.values():
-        with mock.patch.dict(os.environ, segments):
-            agent = Agent(None, DEFAULT_HOST, passive=passive)
-        memory = torch.ones(2, tokens * layout.row_bytes(IDENTITY), device=device).byte()
-        agent.register(memory)
-        yield agent, memory
-
-
-def bare_target(pipe, tokens, device):
-    agents = list(bare_agents(tokens, device, passive=True))
-    pipe.send([(agent.describe([memory]), list(map(Place.of, memory))) for agent, memory in agents])
-    with contextlib.suppress(EOFError):
-        pipe.recv()
+def echo(port, size):
+    with socket.create_connection((DEFAULT_HOST, port)) as peer:
+        peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        rows = bytearray(size)
+        while peer.recv_into(rows, size, socket.MSG_WAITALL):
+            peer.sendall(rows)
 
 
 class Bare:
-    """A write and then a read, prepared once and polled flat out."""
+    """The rows' bytes to another process and back, on a blocking socket."""
 
-    def __init__(self, agent, memory, description, places):
-        self._memory, peer, runs = memory, agent.meet(description), [Run(0, 0, memory[0].nbytes)]
-        self._transfers = [
-            agent.prepare(operation, peer, runs, Place.of(here), there)
-            for operation, here, there in zip(("WRITE", "READ"), memory, places, strict=True)
-        ]
+    def __init__(self, peer, size):
+        peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._peer, self._rows, self._answer = peer, bytearray(size), bytearray(size)
 
     def __call__(self):
-        for transfer in self._transfers * STEP:
-            transfer.start()
-            while not transfer.done():
-                os.sched_yield()
+        for _ in range(STEP):
+            self._peer.sendall(self._rows)
+            self._peer.recv_into(self._answer, len(self._answer), socket.MSG_WAITALL)
 
 
 class Step:
@@ -132,12 +118,12 @@ def interleaved(steps, rounds=ROUNDS):
 
 def compare(exchanges, bare, tokens):
     steps = {name: Step(exchange, tokens) for name, exchange in exchanges.items()}
-    times = interleaved({**bare, **steps})
-    print(f"{f'{tokens} tokens':26}      µs", *(f"  x {name}" for name in SEGMENTS), "  error")
+    times = interleaved({BARE: bare, **steps})
+    print(f"{f'{tokens} tokens':26}      µs   error")
     for name, time_us in times.items():
-        ratios = (f"{time_us / times[peer]:15.2f}" for peer in bare)
-        error = f"{steps[name].error():7.4f}" if name in steps else ""
-        print(f"{name:26} {time_us:7.0f}", *ratios, error)
+        print(f"{name:26} {time_us:7.0f}", f"{steps[name].error():7.4f}" if name in steps else "")
+    print(f"network / (local + {BARE}): {times['network'] / (times['local'] + times[BARE]):.2f}")
+    print(f"network / NIXL over TCP: {times['network'] / times['network, NIXL']:.2f}")
     for name, step in steps.items():
         assert step.error() <= (0.04 if "FP8" in name else 0), f"{name} gave a wrong answer"
 
@@ -169,6 +155,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--tokens", type=int, default=128)
+    parser.add_argument("--scaling", action="store_true", help="also ten times the load")
     args = parser.parse_args()
     device = torch.device("cuda", 0) if args.device == "cuda" else torch.device("cpu")
     torch.set_num_threads(1)
@@ -181,8 +168,10 @@ def main():
             stack.callback(process.join)
             stack.callback(process.kill)
 
-        pipe, far_end = context.Pipe()
-        start(bare_target, far_end, args.tokens, device)
+        size = args.tokens * layout.row_bytes(IDENTITY)
+        listener = stack.enter_context(socket.create_server((DEFAULT_HOST, 0)))
+        listener.settimeout(START_TIMEOUT_S)
+        start(echo, listener.getsockname()[1], size)
         exchanges, first_port = {}, stack.enter_context(reserve_ports(len(EXCHANGES)))
         for port, (name, settings) in enumerate(EXCHANGES.items(), first_port):
             start(serve, port, device)
@@ -191,14 +180,9 @@ def main():
             stack.callback(exchanges[name].close)
         with ThreadPoolExecutor() as pool:
             list(pool.map(Exchange.connect, exchanges.values()))
-        if not pipe.poll(START_TIMEOUT_S):
-            raise SystemExit("The bare NIXL peer did not start.")
-        pairs = zip(
-            SEGMENTS, bare_agents(args.tokens, device, passive=False), pipe.recv(), strict=True
-        )
-        bare = {f"bare NIXL, {name}": Bare(*here, *there) for name, here, there in pairs}
+        bare = Bare(stack.enter_context(listener.accept()[0]), size)
         compare(exchanges, bare, args.tokens)
-        if device.type == "cpu":
+        if args.scaling:
             for name in ("local", "network"):
                 scale(name, exchanges[name])
 
