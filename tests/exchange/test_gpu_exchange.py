@@ -43,10 +43,12 @@ class Step:
             torch.testing.assert_close(answer.cpu(), wanted, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("connector", ["local", "network"])
+@pytest.mark.parametrize(
+    ("connector", "backend"), [("local", "auto"), ("network", "tcp"), ("network", "nixl")]
+)
 @pytest.mark.parametrize("ffn_device", ["cuda:0", "cpu"])
-def test_graphs_and_eager_batches_share_a_lane(connector, ffn_device):
-    extra = {"lane_tokens": 1500}
+def test_graphs_and_eager_batches_share_a_lane(connector, backend, ffn_device):
+    extra = {"lane_tokens": 1500, "network_backend": backend}
     with Deployment(connector=connector, num_ffn_ranks=2, connector_extra_config=extra) as d:
         for rank in range(2):
             d.ffn_process(rank, ffn_device)

@@ -52,7 +52,8 @@ class HostRegion(Region):
             self.fd = os.dup(descriptor)
         self.size = size
         # Python's own mmap would keep a descriptor for as long as the mapping.
-        self.data = torch.from_file(f"/proc/self/fd/{self.fd}", True, size, dtype=torch.uint8)
+        path = f"/proc/self/fd/{self.fd}"
+        self.data = torch.from_file(path, shared=True, size=size, dtype=torch.uint8, device="cpu")
         self.view = self.data.numpy().data
         self.on_close: list[Callable[[], None]] = []
 
