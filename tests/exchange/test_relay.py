@@ -14,6 +14,7 @@ import pytest
 from afdserve.errors import Refused
 from afdserve.exchange.control.lane_messages import AttachNetwork
 from afdserve.exchange.control.messages import Caller
+from afdserve.exchange.lane.doorbell import Doorbell
 from afdserve.exchange.transports.connection import Connection, NoRoom
 from afdserve.exchange.transports.network import ffn_end as network
 from afdserve.exchange.transports.network import nixl_agent
@@ -42,6 +43,22 @@ def test_a_dead_or_frozen_relay_is_replaced(fault):
         (first := relay_of(exchange)).send_signal(fault)
         pool.submit(assert_answers, exchange, 6).result(90)
         assert first.poll() == -signal.SIGKILL
+
+
+def test_the_relay_polls_a_lane_that_cannot_ring_and_carries_it_over_tcp(monkeypatch):
+    """As it does for a GPU."""
+    with Deployment(connector="network", num_ffn_ranks=2) as d:
+        for rank in range(2):
+            d.ffn(rank)
+        exchange = d.attention()
+        monkeypatch.setattr(exchange.backend, "graphs", True)
+        monkeypatch.setattr(exchange._failover, "ring", lambda slot: None)
+        for link in exchange.links:
+            link.channel.shutdown()
+        eventually(lambda: all(isinstance(x.doorbell, Doorbell) for x in exchange.links), 90)
+        assert [link.attached.backend for link in exchange.links] == ["TCP", "TCP"]
+        for seed, tokens in enumerate((1, 1, 37, 4000)):
+            assert_answers(exchange, tokens, seed)
 
 
 def attach_a_lane(deployment):
@@ -137,7 +154,7 @@ def test_the_relay_outlives_a_read_that_ends_after_its_link(stuck_read):
 def test_a_late_read_does_not_overwrite_the_answer_of_a_replacement(stuck_read):
     deployment, ffn, exchange, waiting = stuck_read
     relay, memory = relay_of(exchange), exchange.lanes[0].memory
-    exchange.links[0].endpoint = deployment.ffn(port=free_ports()).listener.endpoint
+    exchange.links[0].aim(deployment.ffn(port=free_ports()).listener.endpoint)
     waiting.result(120)
     assert_answers(exchange, 300, seed=2)
     before = memory.payload.data.clone()

@@ -181,6 +181,21 @@ def test_a_tenant_that_does_not_read_its_answer_delays_nobody(pool):
     eventually(lambda: not far._backlog)
 
 
+@pytest.mark.parametrize("message", [Dispatch(0, 1, 0), BEAT], ids=["skips", "heartbeats"])
+def test_a_tenant_that_floods_and_never_reads_keeps_nobody_from_an_answer(pool, message):
+    def flood():
+        with contextlib.suppress(OSError):
+            while True:
+                channel.socket.sendall(100 * frame(message))
+
+    with tenant(pool[0], 1) as channel:
+        (flooding := threading.Thread(target=flood)).start()
+        for seed in range(5):
+            assert_answers(pool[2], 9, seed)
+        channel.shutdown()
+        flooding.join()
+
+
 def test_a_request_that_does_not_wait_for_the_last_answer_is_refused():
     context = RankContext(toy.IDENTITY, host(), 0, Doorbell(), ConnectorSettings())
     with wire() as (raw, channel):
