@@ -138,7 +138,7 @@ def test_a_conversion_for_pooling(servers, checkpoint, copy, conversion):
 
 @pytest.mark.older_vllm("the newer CPU runner refuses it")
 def test_routed_experts_are_returned(servers, checkpoint):
-    serve(servers, checkpoint("mixtral"), "--enable-return-routed-experts")
+    serve(servers, checkpoint("qwen3_moe"), "--enable-return-routed-experts")
     assert complete(servers)["choices"][0]["routed_experts"]
 
 

@@ -2,19 +2,20 @@
 
 import json
 
+import openai
 import pytest
 
 from afdserve.vllm_plugin.command_lines import AFD
 from tests.e2e import parity
 from tests.integration.oracle import transformers_traces
-from tests.integration.servers import SMALL, Servers
+from tests.integration.servers import DBO, SMALL, Servers
 
 pytestmark = [pytest.mark.engine, pytest.mark.slow]
 
 
 @pytest.fixture
-def model(checkpoint):
-    return checkpoint("mixtral")
+def model(request, checkpoint):
+    return checkpoint(getattr(request, "param", "mixtral"))
 
 
 @pytest.fixture
@@ -74,3 +75,36 @@ def test_one_server_on_two_hosts(servers, model, sizes, engines):
     servers.assert_matches_transformers(model, engines=engines)
     servers.assert_every_rank_worked(2, 1, "local")
     assert servers.get("/metrics").count("afd_attention_steps_total{") == 2
+
+
+@pytest.mark.parametrize("model", ["qwen3_moe"], indirect=True)
+def test_split_steps_fill_a_cache_that_another_server_takes_over(servers, model, monkeypatch):
+    transfer = {"kv_connector": "NixlConnector", "kv_role": "kv_both", "kv_buffer_device": "cpu"}
+    line = " ".join([*DBO, "--kv-transfer-config", json.dumps(transfer, separators=",:")])
+    monkeypatch.setenv("UCX_TLS", "tcp,self")
+    monkeypatch.setenv("UCX_NET_DEVICES", "lo")
+    monkeypatch.setenv("VLLM_NIXL_SIDE_CHANNEL_HOST", "127.0.0.1")
+    prefill, decode = servers.port, servers.spare_port
+    for port in (prefill, decode):
+        monkeypatch.setenv("VLLM_NIXL_SIDE_CHANNEL_PORT", str(port + 5))
+        servers.attention(line, port)
+    servers.wait(lambda: servers.healthy(prefill) and servers.healthy(decode))
+
+    def complete(port, count, transfer):
+        client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none")
+        body = {"ignore_eos": True, "return_token_ids": True, "kv_transfer_params": transfer}
+        return client.completions.create(
+            model="", prompt=prompt, max_tokens=count, temperature=0, logprobs=0, extra_body=body
+        )
+
+    prompt = parity.token_prompts()[2]
+    filled = complete(prefill, 1, {"do_remote_decode": True})
+    (choice,) = complete(decode, 8, filled.kv_transfer_params).choices
+    served = {"tokens": prompt + choice.token_ids, "prompt_length": len(prompt)}
+    (expected,) = transformers_traces(model, [served])
+    assert expected["tokens"] == served["tokens"]
+    best = [max(position.values()) for position in expected["logprobs"][-8:]]
+    assert choice.logprobs.token_logprobs == pytest.approx(best, abs=1e-3)
+    status = servers.status()
+    assert any(entry["split_steps"] for entry in status.of("attention"))
+    assert status.of("ffn")[0]["tokens"] < 2 * 1.5 * len(prompt), "two layers, and one prefill"

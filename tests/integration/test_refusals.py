@@ -20,10 +20,13 @@ from tests.integration.servers import Servers
 
 CONFIGURE = """
 import json, sys
+from vllm.config import KVTransferConfig
 from vllm.engine.arg_utils import EngineArgs
 from afdserve.errors import ConfigError
 
 for name, arguments in json.loads(sys.argv[1]).items():
+    if transfer := arguments.get("kv_transfer_config"):
+        arguments["kv_transfer_config"] = KVTransferConfig(**transfer)
     try:
         config = EngineArgs(skip_tokenizer_init=True, **arguments).create_engine_config()
         if name.endswith("on a GPU"):
@@ -47,6 +50,7 @@ except ConfigError as error:
     print("outcome", json.dumps(["nested op", str(error)]))
 """
 AFD = {"additional_config": {"afd": {}}}
+BY_LAYER = {"kv_connector": "ExampleConnector", "kv_role": "kv_both"}
 CASES = {
     "plain": ({"data_parallel_size": 2}, "cpu.worker.PortableCpuWorker True"),
     "independent ranks": ({**AFD, "data_parallel_size": 2}, ":PortableCpuWorker False"),
@@ -75,7 +79,15 @@ CASES = {
     ),
     "micro-batches on a GPU": (
         {**AFD, "enable_dbo": True},
-        ":PortableCpuWorker True" if OLDER_VLLM else "does not work with this vLLM's GPU model",
+        ":PortableCpuWorker True" if OLDER_VLLM else "Add --enforce-eager",
+    ),
+    "eager micro-batches on a GPU": (
+        {**AFD, "enable_dbo": True, "enforce_eager": True},
+        ":PortableCpuWorker True",
+    ),
+    "micro-batches and a KV connector": (
+        {**AFD, "enable_dbo": True, "kv_transfer_config": BY_LAYER},
+        "any KV connector but NixlConnector",
     ),
 }
 

@@ -22,6 +22,10 @@ from tests.sweep.forks import Failure, Fork, call
 SHARDS = 2
 NEW_TOKENS = 6
 PROMPTS = parity.token_prompts()[:4]
+SAMPLING = SamplingParams(
+    max_tokens=NEW_TOKENS, temperature=0, ignore_eos=True,
+    logprobs=parity.TOP, prompt_logprobs=parity.TOP,
+)  # fmt: skip
 SHARED_MODULES = (
     "afdserve.ffn.rank",
     "afdserve.vllm_plugin.cpu.worker",
@@ -46,40 +50,37 @@ def _write(architecture, model):
     (model / "config.json").write_text(json.dumps({**config, "architectures": [architecture.name]}))
 
 
-def _import_model(architecture):
+def import_model(architecture):
     """Given a class and not a name, vLLM need not start an interpreter to inspect it."""
     entry = ModelRegistry.models[architecture.name]
     ModelRegistry.register_model(architecture.name, entry.load_model_cls())
 
 
-def _ffn_rank(architecture, model, settings, rank):
-    _import_model(architecture)
+def ffn_rank(architecture, model, settings, rank):
+    import_model(architecture)
     flags = ["--dtype", "float32", "--max-model-len", "256", "--language-model-only"]
     run_ffn_rank(parse_config(settings), rank, CPU, None, [str(model), *flags])
 
 
+def trace(reply):
+    return {
+        "tokens": [*reply.prompt_token_ids, *reply.outputs[0].token_ids],
+        "prompt_length": len(reply.prompt_token_ids),
+        "logprobs": [
+            {str(token): entry.logprob for token, entry in position.items()}
+            for position in [*reply.prompt_logprobs[1:], *reply.outputs[0].logprobs]
+        ],
+    }
+
+
 def _traces(architecture, model, additional_config):
-    _import_model(architecture)
+    import_model(architecture)
     engine = LLM(
         str(model), dtype="float32", max_model_len=256, max_num_seqs=len(PROMPTS),
         kv_cache_memory_bytes=64 << 20, language_model_only=True,
         additional_config=additional_config,
     )  # fmt: skip
-    sampling = SamplingParams(
-        max_tokens=NEW_TOKENS, temperature=0, ignore_eos=True,
-        logprobs=parity.TOP, prompt_logprobs=parity.TOP,
-    )  # fmt: skip
-    return [
-        {
-            "tokens": [*reply.prompt_token_ids, *reply.outputs[0].token_ids],
-            "prompt_length": len(reply.prompt_token_ids),
-            "logprobs": [
-                {str(token): entry.logprob for token, entry in position.items()}
-                for position in [*reply.prompt_logprobs[1:], *reply.outputs[0].logprobs]
-            ],
-        }
-        for reply in engine.generate([{"prompt_token_ids": p} for p in PROMPTS], sampling)
-    ]
+    return list(map(trace, engine.generate([{"prompt_token_ids": p} for p in PROMPTS], SAMPLING)))
 
 
 def _split(architecture, model, folder):
@@ -91,7 +92,7 @@ def _split(architecture, model, folder):
             fork = Fork(folder / f"{name}.log", function, architecture, model, *args)
             return stack.enter_context(fork)
 
-        ffn = [start(f"ffn{rank}", _ffn_rank, settings, rank) for rank in range(SHARDS)]
+        ffn = [start(f"ffn{rank}", ffn_rank, settings, rank) for rank in range(SHARDS)]
         traces = start("attention", _traces, {"afd": settings}).result(*ffn)
         time.sleep(0.2)  # A rank counts a batch after it has answered.
         return traces, [rank["tokens"] for rank in read_status(parse_config(settings)).of("ffn")]

@@ -5,9 +5,11 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from vllm.forward_context import ForwardContext, get_forward_context, override_forward_context
+from vllm.model_executor.layers.fused_moe.router.zero_expert_router import ZeroExpertRouter
 from vllm.v1.attention.backend import CommonAttentionMetadata
 
-from afdserve.vllm_plugin.attention.micro_batches import MicroBatchSwitch
+from afdserve.vllm_plugin.attention.micro_batches import Halves, MicroBatchSwitch, SplittingModel
 from afdserve.vllm_plugin.attention.split_metadata import SplitBuilder, choose_cut, reads_ahead
 from afdserve.vllm_plugin.cpu.linear_attention import delta_rule
 
@@ -109,6 +111,38 @@ def test_a_half_that_fails_does_not_strand_the_other(failing):
         turns.run(*halves)
     assert (1 - failing, 2) in order and turns.current == 0
     turns.switch()
+
+
+class Overwriting(torch.nn.Module):
+    """Leaves state before each exchange and reads it afterwards, as LongCat's router does, and as
+    sparse layers do that reuse the first one's choice."""
+
+    def __init__(self, switch):
+        super().__init__()
+        self.router = object.__new__(ZeroExpertRouter)
+        self.router._zero_expert_output = None
+        self.topk_indices_buffer, self.switch = torch.zeros(16), switch
+
+    def forward(self, positions):
+        self.topk_indices_buffer[: len(positions)] = positions
+        hidden = positions.masked_fill(get_forward_context().is_padding, 0)
+        for _ in range(3):
+            self.router._zero_expert_output = 2 * hidden
+            self.switch.switch()
+            hidden = self.router.zero_expert_output + self.topk_indices_buffer[: len(positions)]
+        return hidden
+
+
+@pytest.mark.parametrize("cut", [1, 3, 5])
+def test_each_half_finds_the_models_state_as_it_left_it(cut):
+    switch, positions = MicroBatchSwitch(), torch.arange(1.0, 7.0)
+    model = SplittingModel(Overwriting(switch), switch)
+    outputs = []
+    for metadata in (None, Halves(cut, (None, None))):
+        context = ForwardContext({}, {"layer": metadata}, {}, is_padding=positions > 5)
+        with override_forward_context(context):
+            outputs.append(model(positions=positions).tolist())
+    assert outputs == [[15, 30, 45, 60, 75, 42]] * 2
 
 
 @pytest.mark.parametrize("tokens", [1, 2, 64, 150])

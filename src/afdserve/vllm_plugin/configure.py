@@ -19,6 +19,8 @@ from afdserve.vllm_plugin.compat import data_parallel, front_end, is_tested, mov
 from afdserve.vllm_plugin.devices import DeviceSupport, support_for
 
 WORKER_MODULE = "afdserve.vllm_plugin.attention.worker"
+WHOLE_STEP_CONNECTOR = "NixlConnector"
+"""Others may take a layer's cache to be complete when its attention returns for the first half."""
 
 
 def check_model(vllm_config: VllmConfig, shards: int) -> None:
@@ -106,18 +108,33 @@ def _check_micro_batches(vllm_config: VllmConfig, device: DeviceSupport) -> None
     model = vllm_config.model_config
     if moved.takes_media(model):
         raise ConfigError("--enable-dbo splits text only. Add --language-model-only, or drop it.")
+    sparse, speculates = moved.has_sparse_attention(model), vllm_config.speculative_config
+    connector = getattr(vllm_config.kv_transfer_config, "kv_connector", None)
+    newer_runner = device.has_graphs and not moved.HAS_RUNNER_V1
     obstacles = {
         "pooling or encoder-decoder models": model.runner_type != "generate"
         or model.is_encoder_decoder,
-        "sparse attention": hasattr(model.hf_text_config, "index_topk"),
-        "speculative decoding on a hybrid model": model.is_hybrid
-        and vllm_config.speculative_config is not None,
+        "speculative decoding on a hybrid model": speculates and model.is_hybrid,
+        "speculative decoding beside sparse attention": speculates and sparse,
+        "speculation, sparse attention or a hybrid model on this vLLM's GPU runner": newer_runner
+        and (speculates or sparse or model.is_hybrid),
         "--kv-sharing-fast-prefill": vllm_config.cache_config.kv_sharing_fast_prefill,
         "--enable-return-routed-experts": moved.returns_routed_experts(vllm_config),
         "--enable-lora": vllm_config.lora_config is not None,
-        "a KV connector": vllm_config.kv_transfer_config is not None,
+        f"{connector}, or any KV connector but {WHOLE_STEP_CONNECTOR}": connector
+        not in (None, WHOLE_STEP_CONNECTOR),
         device.micro_batch_obstacle: device.micro_batch_obstacle is not None,
     }
     for obstacle, present in obstacles.items():
         if present:
             raise ConfigError(f"--enable-dbo does not work with {obstacle}. Drop the flag.")
+    if newer_runner and not model.enforce_eager:
+        raise ConfigError(
+            "--enable-dbo cannot split the graphs of this vLLM's GPU runner. Add --enforce-eager, "
+            "or install vLLM 0.26.0."
+        )
+    if newer_runner or sparse:
+        log.warning(
+            "--enable-dbo has never run on a GPU with %s. Compare the answers with and without it.",
+            "sparse attention" if sparse else "this version of vLLM",
+        )

@@ -17,6 +17,7 @@ from vllm.config import CUDAGraphMode
 from vllm.forward_context import get_forward_context, override_forward_context
 
 from afdserve.backends import backend_of
+from afdserve.vllm_plugin.compat.shared_state import Restore, shared_state
 
 
 class Halves(NamedTuple):
@@ -31,6 +32,8 @@ class MicroBatchSwitch:
 
     def __init__(self) -> None:
         self.current = 0
+        self.put_aside: Callable[[], list[Restore]] = list
+        """Saves what the current half has in places that both halves use."""
         self._running = [False, False]
         self._may_run = [threading.Semaphore(0), threading.Semaphore(0)]
         # One lasting thread, so that its cuBLAS handle exists before any capture.
@@ -45,9 +48,12 @@ class MicroBatchSwitch:
         """Let the other half run until it switches or ends. Does nothing in an unsplit step."""
         own = self.current
         if self._running[1 - own]:
+            saved = self.put_aside() if self._running[own] else []
             with override_forward_context(None):
                 self._hand_over()
                 self._may_run[own].acquire()
+            for restore in saved:
+                restore()
 
     def _hand_over(self) -> None:
         self.current = 1 - self.current
@@ -92,6 +98,7 @@ class SplittingModel:
 
     def __init__(self, model: torch.nn.Module, switch: MicroBatchSwitch) -> None:
         self.unsplit, self._switch = model, switch
+        self._shared_state = shared_state(model)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.unsplit, name)
@@ -102,12 +109,17 @@ class SplittingModel:
         if not isinstance(sample, Halves):
             return self.unsplit(**inputs)
         enter = _like_this_thread(inputs["positions"].device)
+        sizes = sample.cut, inputs["positions"].shape[-1] - sample.cut
+        self._switch.put_aside = lambda: [
+            save(sizes[self._switch.current]) for save in self._shared_state
+        ]
 
         def half(index: int, tokens: slice) -> Callable[[], Any]:
             context = dataclasses.replace(
                 whole,
                 attn_metadata={k: v.metadata[index] for k, v in whole.attn_metadata.items()},
                 slot_mapping={k: v[tokens] for k, v in whole.slot_mapping.items()},
+                is_padding=None if whole.is_padding is None else whole.is_padding[tokens],
                 cudagraph_runtime_mode=CUDAGraphMode.NONE,
             )
             own = {

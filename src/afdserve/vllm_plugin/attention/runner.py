@@ -13,7 +13,7 @@ from vllm.config import CompilationMode
 
 from afdserve.vllm_plugin.attention.micro_batches import SplittingModel
 from afdserve.vllm_plugin.attention.split_metadata import SplitBuilder, choose_cut
-from afdserve.vllm_plugin.compat import hook
+from afdserve.vllm_plugin.compat import hook, moved
 from afdserve.vllm_plugin.devices import support_for
 from afdserve.vllm_plugin.seam import Seam
 
@@ -65,7 +65,9 @@ class AttentionRunner(Base):
             return None
         # A linear-attention layer's state must pass through a request's tokens in one piece.
         # With speculation, back ends would take a short piece of a prefill for a draft.
-        whole = uniform or self.model_config.is_hybrid or self.vllm_config.speculative_config
+        # A sparse layer's indexer is only known to work on whole requests.
+        model, speculation = self.model_config, self.vllm_config.speculative_config
+        whole = uniform or model.is_hybrid or speculation or moved.has_sparse_attention(model)
         return choose_cut(query_lens, whole_requests=bool(whole))
 
     @contextlib.contextmanager

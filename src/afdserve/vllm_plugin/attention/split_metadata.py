@@ -71,6 +71,10 @@ def _half(
         present = {name: getattr(common, name, None) for name in names}
         return {name: change(value) for name, value in present.items() if value is not None}
 
+    def renumbered(by_request: dict[int, Any]) -> dict[int, Any] | None:
+        own = range(requests.start, requests.stop)
+        return {row - own.start: value for row, value in by_request.items() if row in own} or None
+
     return common.replace(
         query_start_loc=starts,
         query_start_loc_cpu=starts_cpu,
@@ -79,6 +83,7 @@ def _half(
         max_query_len=int(starts_cpu.diff().max()),
         **each(moved.LENGTH_FIELDS, lengths),
         **each(moved.REQUEST_FIELDS, lambda values: values[requests]),
+        **each(moved.REQUEST_MAPS, renumbered),
         **each(moved.CACHE_FIELDS, lambda values: None),
         **each(("slot_mapping", "positions"), lambda values: values[tokens.start : tokens.stop]),
     )

@@ -33,8 +33,8 @@ def _keep_routing_bias(
         router.use_grouped_topk, router.num_expert_group, router.topk_group = True, 1, 1
 
 
-def _prepare_head(layer: Any, remove_weight: bool) -> None:
-    if not layer.weight.is_meta:  # As it stays in a model that is converted for pooling.
+def _prepare_loaded(layer: Any, remove_weight: bool) -> None:
+    if not layer.weight.is_meta:  # As the head stays in a model converted for pooling.
         prepare_linear(layer, remove_weight)
 
 
@@ -46,10 +46,10 @@ def save_no_inner_states(layer: Any) -> None:
 
 def install(runner: Any) -> None:
     """Call before the model is loaded."""
-    replace(utils, "dispatch_cpu_unquantized_gemm", prepare_linear)
+    replace(utils, "dispatch_cpu_unquantized_gemm", _prepare_loaded)
     replace(gdn_attention, "cpu_gdn_attention_core", gated_delta_net)
     if STANDALONE_RUNNER:
-        replace(vocab_parallel_embedding, "dispatch_cpu_unquantized_gemm", _prepare_head)
+        replace(vocab_parallel_embedding, "dispatch_cpu_unquantized_gemm", _prepare_loaded)
         compiled = importlib.import_module("vllm._cpu_ops")
         for name, function in cpu_batches.OPERATORS.items():
             replace(compiled, name, function)

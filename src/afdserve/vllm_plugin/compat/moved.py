@@ -14,6 +14,7 @@ HAS_RUNNER_V1 = find_spec("vllm.v1.worker.gpu_model_runner") is not None
 # Fields of `CommonAttentionMetadata`. A version has some of each.
 LENGTH_FIELDS = ("seq_lens", "seq_lens_cpu_upper_bound", "_seq_lens_cpu")
 REQUEST_FIELDS = ("block_table_tensor", "is_prefilling", "rswa_prefix_lens", "req_idx")
+REQUEST_MAPS = ("mamba_prefill_checkpoints",)
 CACHE_FIELDS = (
     "_num_computed_tokens_cpu",
     "_num_computed_tokens_cache",
@@ -56,6 +57,11 @@ def takes_media(model_config: Any) -> bool:
     if hasattr(MULTIMODAL_REGISTRY, "supports_multimodal_inputs"):
         return bool(MULTIMODAL_REGISTRY.supports_multimodal_inputs(model_config))
     return bool(hook(model_config, "supports_multimodal_inputs"))
+
+
+def has_sparse_attention(model_config: Any) -> bool:
+    keys = "index_topk", "sparse_attention_config"
+    return any(getattr(model_config.hf_text_config, key, None) for key in keys)
 
 
 def returns_routed_experts(vllm_config: Any) -> bool:

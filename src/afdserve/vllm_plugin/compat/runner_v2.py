@@ -1,15 +1,25 @@
-"""The runner's additions on model runner V2, the only one in vLLM 0.35, and on its CPU twin.
+"""The runner's additions on model runner V2, the only one from vLLM 0.35, and on its CPU twin.
 
-Steps are split only on the CPU: on a GPU, graphs are captured where the runner has no say.
+Steps are split only without graphs, which are captured where the runner has no say.
 """
 
 from typing import Any
 
 from vllm.config import CUDAGraphMode
+from vllm.v1.worker.utils import AttentionGroup
 
+from afdserve.errors import ConfigError
 from afdserve.vllm_plugin.attention.runner import AttentionRunner, Step
 from afdserve.vllm_plugin.attention.split_metadata import SplitBuilder, reads_ahead
 from afdserve.vllm_plugin.compat import wrap
+from afdserve.vllm_plugin.devices import support_for
+from afdserve.vllm_plugin.seam import Seam
+
+
+def _builder_for_each_half(
+    create: Any, *args: Any, num_metadata_builders: int = 1, **kwargs: Any
+) -> None:
+    create(*args, num_metadata_builders=2 * num_metadata_builders, **kwargs)
 
 
 class Runner(AttentionRunner):
@@ -21,14 +31,25 @@ class Runner(AttentionRunner):
         "sample_tokens",
     )
 
+    @classmethod
+    def extend(cls, runner: Any, seam: Seam) -> None:
+        if seam.exchange.config.enable_dbo:
+            if support_for().has_graphs and hasattr(runner.model, "get_model_state_cls"):
+                raise ConfigError(
+                    f"--enable-dbo cannot split the inputs that {type(runner.model).__name__} "
+                    "prepares by itself. Drop the flag."
+                )
+            wrap(AttentionGroup, "create_metadata_builders", _builder_for_each_half)
+        super().extend(runner, seam)
+
     def initialize_kv_cache(self, *args: Any, **kwargs: Any) -> None:
         super().initialize_kv_cache(*args, **kwargs)
         if self.afd_seam.exchange.config.enable_dbo:
-            # Without graphs a builder keeps no buffers, so one can serve both halves.
             self.afd_builders = [
-                (group, SplitBuilder(group.metadata_builders * 2, self.max_num_reqs, self.device))
+                (group, SplitBuilder(group.metadata_builders[:], self.max_num_reqs, self.device))
                 for groups in self.attn_groups
                 for group in groups
+                if group.metadata_builders
             ]
             wrap(self.model_state, "prepare_attn", self._afd_build_metadata)
 
@@ -58,9 +79,11 @@ class Runner(AttentionRunner):
     def _afd_cut(self, batch: Any, tables: Any) -> int | None:
         query_lens = batch.num_scheduled_tokens
         cut = self._afd_eager_cut(query_lens, bool((query_lens == 1).all()))
-        if cut is not None and self.cache_config.enable_prefix_caching:
+        # Only a prefill finds blocks in the cache, and only then is the wait for the tables due.
+        if cut is not None and self.cache_config.enable_prefix_caching and batch.has_prefill:
             for table, size in zip(tables, self.block_tables.block_sizes, strict=True):
-                if reads_ahead(cut, query_lens, batch.num_computed_tokens_np, table.numpy(), size):
+                blocks = table.cpu().numpy()
+                if reads_ahead(cut, query_lens, batch.num_computed_tokens_np, blocks, size):
                     return None
         return cut
 

@@ -17,6 +17,8 @@ class DeviceSupport(ABC):
 
     has_vllm_experts: ClassVar[bool] = False
     """Whether vLLM's expert kernels, and so its quantisations, run here."""
+    has_graphs: ClassVar[bool] = False
+    """Whether vLLM captures device graphs here."""
     compiled_is_graph: ClassVar[bool] = False
     """Whether a step under torch.compile counts as a graph's, for want of device graphs."""
     micro_batch_obstacle: ClassVar[str | None] = None

@@ -16,6 +16,8 @@ MOE_OP = "vllm::afd_moe"
 
 
 class AcceleratorSupport(DeviceSupport):
+    has_graphs = True
+
     def adjust_arguments(self, args: Any, config: AfdConfig) -> None:
         if CPU in config.attention_devices:
             raise ConfigError("For attention on the CPU of this host, set AFD_FORCE_CPU=1.")
