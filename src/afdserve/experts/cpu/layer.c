@@ -128,8 +128,10 @@ void expert_layer(const Layer *layer, const void *hidden, const int32_t *given_i
         sort_picks(ids, picks, layer->experts, experts, starts, row_of_pick, pick_of_row);
     const int64_t rows = starts[groups];
     const int64_t together = format == PANELS ? PANEL : 1; /* A panel's rows share cache lines. */
-    Product up = {x, layer->up, y, experts, starts, groups, 2 * width, h, format, many, layer->up_packing};
-    Product down = {x, layer->down, y, experts, starts, groups, h, width, format, many, layer->down_packing};
+    Product up = {x, layer->up, y, experts, starts, groups, 2 * width, h, format, many,
+                  layer->up_packing};
+    Product down = {x, layer->down, y, experts, starts, groups, h, width, format, many,
+                    layer->down_packing};
     if (up.packing) up.n = padded(up.n), up.k = down.n = padded(h), down.k = padded(width);
     Cores cores = {0};
 
@@ -179,7 +181,8 @@ void expert_layer(const Layer *layer, const void *hidden, const int32_t *given_i
 void packed_linear(const Packing *packing, const char *w, const float *values, char *x, float *y,
                    int64_t rows, int64_t format, int64_t many, int64_t threads) {
     const int64_t experts[] = {0}, starts[] = {0, rows}, k = packing->columns;
-    Product product = {x, w, y, experts, starts, 1, padded(packing->rows), padded(k), format, many, packing};
+    Product product = {x, w, y, experts, starts, 1, padded(packing->rows), padded(k), format, many,
+                       packing};
     Cores cores = {0};
 #pragma omp parallel num_threads(threads)
     {

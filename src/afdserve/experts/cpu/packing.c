@@ -44,7 +44,8 @@ INLINE floats zeros_of(const Packing *p, int64_t block, int lane, const Codes co
 
 /* It includes what `scales_of` and `column_of` leave out. */
 INLINE floats factors_of(const Packing *p, int64_t strip, int lane) {
-    const float unit = (p->codes == FP8 || p->scale_type == E4M3 ? FP8_UNIT : 1) * (p->codes == FP4 ? 0.5f : 1);
+    float unit = p->codes == FP4 ? 0.5f : 1;
+    if (p->codes == FP8 || p->scale_type == E4M3) unit *= FP8_UNIT;
     if (p->factor_lanes > 1) return AT(floats, p->factors + strip * BLOCK_N + lane) * unit;
     return (floats){0} + (p->factors ? p->factors[strip] : 1) * unit;
 }

@@ -61,7 +61,8 @@ int next_run(Claims *claims, Run *run, int64_t groups, int64_t blocks, int64_t t
         const int64_t share = (node + 1) * blocks / nodes - first, all = groups * share;
         if (run->at >= run->end) {
             int64_t *taken = &claims->node[node].taken;
-            const int64_t length = MAX((all - __atomic_load_n(taken, __ATOMIC_RELAXED)) / (2 * threads), 1);
+            const int64_t left = all - __atomic_load_n(taken, __ATOMIC_RELAXED);
+            const int64_t length = MAX(left / (2 * threads), 1);
             run->at = __atomic_fetch_add(taken, length, __ATOMIC_RELAXED);
             run->end = MIN(run->at + length, all);
             if (run->at >= all) continue;

@@ -57,14 +57,9 @@ def _column(words, AT: tl.constexpr, scales, zeros, KIND: tl.constexpr, dtype: t
 
 @triton.jit
 def _columns(  # type: ignore[no-untyped-def]
-    words,
-    AT: tl.constexpr,
-    APART: tl.constexpr,
-    scales,
-    zeros,
-    KIND: tl.constexpr,
-    dtype: tl.constexpr,
-):
+    words, AT: tl.constexpr, APART: tl.constexpr, scales, zeros,
+    KIND: tl.constexpr, dtype: tl.constexpr,
+):  # fmt: skip
     """Those at every APART'th bit from AT on. Joining keeps a word's weights in one thread."""
     word_bits: tl.constexpr = 16 if KIND == "fp8" else 32
     if word_bits == APART:
@@ -80,11 +75,11 @@ def _columns(  # type: ignore[no-untyped-def]
 @triton.jit
 def packed_product(  # type: ignore[no-untyped-def]
     codes, packing, slot, line, rows, real, LAYOUT: tl.constexpr, N: tl.constexpr,
-    DEPTH: tl.constexpr, STEP: tl.constexpr, STAGES: tl.constexpr, IN_EIGHTS: tl.constexpr,
+    DEPTH: tl.constexpr, STEP: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """float32 [lines, picks]: a slot's `line`s times those of the `rows` that are `real`.
 
-    IN_EIGHTS says that lines come in aligned runs of eight, or are beyond the matrix's end.
+    If 16 divides N, lines must come in aligned runs of eight, or their results be dropped.
     """
     KIND: tl.constexpr = LAYOUT[0]
     GROUP: tl.constexpr = LAYOUT[1]
@@ -97,11 +92,11 @@ def packed_product(  # type: ignore[no-untyped-def]
     WORDS: tl.constexpr = (DEPTH + STRIP - 1) // STRIP * STRIP // IN_WORD
 
     strip, lane = slot * ((N + STRIP - 1) // STRIP) + line // STRIP, line % STRIP
-    if IN_EIGHTS:
+    if N % 16 == 0:
         lane = lane // 8 * 8 + tl.arange(0, LINES) % 8
     word, depth = tl.arange(0, STEP // IN_WORD)[None, :], tl.arange(0, STEP)
     first_word, first_block = strip * (WORDS * STRIP) + lane, strip * (GROUPS * STRIP) + lane
-    if IN_EIGHTS:
+    if N % 16 == 0:
         first_word = tl.max_contiguous(tl.multiple_of(first_word, 8), 8)
         first_block = tl.max_contiguous(tl.multiple_of(first_block, 8), 8)
     first_scale = first_block if SCALE_LANES > 1 else strip * GROUPS

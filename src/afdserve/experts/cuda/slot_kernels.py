@@ -73,10 +73,16 @@ def _multiply_tile(  # type: ignore[no-untyped-def]
         unit = tl.minimum(tile * (LINES // 2) + line // 16 * 8 + line % 8, N // 2 - 1)
         line = 2 * unit + is_up if ACTIVATION == "swigluoai" else unit + is_up * (N // 2)
     if LAYOUT is not None:
+        read = line
+        if ACTIVATION == "swigluoai":  # Packed lines are read fastest in their own order.
+            read = tl.minimum(tile * LINES + tl.arange(0, LINES), N - 1)
         product = packed_product(
-            matrices, packing, slot, line, x + row * DEPTH, real,
-            LAYOUT, N, DEPTH, STEP, STAGES, ACTIVATION != "swigluoai" and N % 16 == 0,
-        )  # fmt: skip
+            matrices, packing, slot, read, x + row * DEPTH, real, LAYOUT, N, DEPTH, STEP, STAGES
+        )
+        if ACTIVATION == "swigluoai":
+            product = (
+                product.reshape(LINES // 16, 8, 2, PICKS).permute(0, 2, 1, 3).reshape(LINES, PICKS)
+            )
     else:
         left = matrices + slot * (N * DEPTH) + (line[:, None] * DEPTH + depth[None, :])
         right = x + row[:, None] * DEPTH + depth[None, :]
