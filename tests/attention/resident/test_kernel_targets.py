@@ -75,8 +75,9 @@ def test_other_experts_compile(card, activation):
     assert len(card[1]) == 4
 
 
-def test_every_packed_tile_fits_the_card(card):
-    layer = seeded_layer("fp8", 1, 2048, 768)
+@pytest.mark.parametrize("name", ["fp8", "int4-zeros"])
+def test_every_packed_tile_fits_the_card(card, name):
+    layer = seeded_layer(name, 1, 2048, 768)
     for tiles in PACKED.values():
         products(card[0], layer, 512, tiles)
 

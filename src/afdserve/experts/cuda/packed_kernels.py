@@ -42,7 +42,7 @@ def _scales(stored, KIND: tl.constexpr):  # type: ignore[no-untyped-def]
 
 
 @triton.jit
-def _column(words, AT: tl.constexpr, scales, zeros, KIND: tl.constexpr, dtype: tl.constexpr):  # type: ignore[no-untyped-def]
+def _column(words, AT: tl.constexpr, scales, zeros, KIND: tl.constexpr):  # type: ignore[no-untyped-def]
     """The weights whose codes start at bit AT of the words."""
     if KIND == "int4":
         # 16 + the code. Converting an integer would take the GPU several times as long.
@@ -52,22 +52,21 @@ def _column(words, AT: tl.constexpr, scales, zeros, KIND: tl.constexpr, dtype: t
         weights = _small_float(words << 24 - AT, 4, 3) * scales
     else:
         weights = _small_float(words << 28 - AT, 2, 1) * scales
-    return weights.to(dtype)
+    return weights
 
 
 @triton.jit
 def _columns(  # type: ignore[no-untyped-def]
-    words, AT: tl.constexpr, APART: tl.constexpr, scales, zeros,
-    KIND: tl.constexpr, dtype: tl.constexpr,
-):  # fmt: skip
+    words, AT: tl.constexpr, APART: tl.constexpr, scales, zeros, KIND: tl.constexpr
+):
     """Those at every APART'th bit from AT on. Joining keeps a word's weights in one thread."""
     word_bits: tl.constexpr = 16 if KIND == "fp8" else 32
     if word_bits == APART:
-        weights = _column(words, AT, scales, zeros, KIND, dtype)
+        weights = _column(words, AT, scales, zeros, KIND)
     else:
         weights = tl.join(
-            _columns(words, AT, 2 * APART, scales, zeros, KIND, dtype),
-            _columns(words, AT + APART, 2 * APART, scales, zeros, KIND, dtype),
+            _columns(words, AT, 2 * APART, scales, zeros, KIND),
+            _columns(words, AT + APART, 2 * APART, scales, zeros, KIND),
         )
     return weights
 
@@ -124,8 +123,7 @@ def packed_product(  # type: ignore[no-untyped-def]
         zeros = MIDDLE
         if packing[1] is not None:
             zeros = tl.load(packing[1] + first_block[:, None] + group * STRIP)
-        block = _columns(
-            words.to(tl.int32), 0, BITS, scales, (16.0 + zeros) * scales, KIND, values.dtype
-        )
-        product = tl.dot(block.reshape(LINES, STEP), values.T, product)
+        block = _columns(words.to(tl.int32), 0, BITS, scales, (16.0 + zeros) * scales, KIND)
+        # Rounding before the reshape makes Triton 3.6 fail for sm_100.
+        product = tl.dot(block.reshape(LINES, STEP).to(values.dtype), values.T, product)
     return product
