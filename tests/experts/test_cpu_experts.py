@@ -112,6 +112,12 @@ def test_float32_is_never_rounded_to_use_faster_instructions(kernel):
     assert chosen == {(Format.WIDENED, Format.WIDENED), None}
 
 
+def test_with_avx2_alone_bfloat16_is_never_left_to_torch(kernel, monkeypatch):
+    monkeypatch.setattr(matmul, "_cpu_features", lambda: frozenset({"avx2"}))
+    compiled = CompiledLayer(case(1, 64, 32, torch.bfloat16, torch.bfloat16)[0], kernel)
+    assert compiled.format_for(torch.bfloat16, 15000)
+
+
 def test_strided_rows_and_wide_ids_give_the_same():
     layer, hidden, ids, weights = case(6, 64, 32, torch.float32)
     strided = [tensor.T.contiguous().T for tensor in (hidden, ids.long(), weights)]

@@ -4,6 +4,7 @@ import ctypes
 import enum
 import functools
 import hashlib
+import math
 import os
 import platform
 import subprocess
@@ -116,9 +117,13 @@ def float_format(weight: torch.Tensor) -> Format:
     return Format.WIDENED if weight.dtype == torch.bfloat16 else Format.FLOATS
 
 
-def few_rows(dtype: torch.dtype) -> int:
+def few_rows(dtype: torch.dtype) -> float:
     """Up to how many rows for each matrix the kernel's float32 arithmetic is faster than torch."""
-    return 4 if dtype == torch.bfloat16 and has_fast_bfloat16() else FEW_ROWS
+    if dtype != torch.bfloat16:
+        return FEW_ROWS
+    if has_fast_bfloat16():
+        return 4
+    return FEW_ROWS if "avx512f" in _cpu_features() else math.inf  # torch then has no fast product.
 
 
 def suits_kernel(weight: torch.Tensor) -> bool:
