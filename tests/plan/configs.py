@@ -70,6 +70,7 @@ def data(name):
     return Path(folder, name)
 
 
-def plan_json(capsys, model, line):
-    cli.main(["plan", str(model), "--json", *line.split()])
+def plan_json(capsys, model, line, *more):
+    capsys.readouterr()
+    cli.main(["plan", str(model), "--json", *line.split(), *more])
     return json.loads(capsys.readouterr().out)

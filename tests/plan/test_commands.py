@@ -103,8 +103,7 @@ def each_kind_of_layout(capsys, model, line):
         sorted(result["afd"], key=lambda x: (x["servers"], -x["tokens_per_gpu_s"]))[:1],
     ]
     for name in sorted({x["name"] for own in chosen for x in own}):
-        cli.main(["plan", str(model), "--json", *line.split(), "--layout", name])
-        yield json.loads(capsys.readouterr().out)
+        yield plan_json(capsys, model, line, "--layout", name)
 
 
 @pytest.mark.parametrize(

@@ -126,6 +126,7 @@ def test_the_models_sizes_are_printed_even_when_nothing_fits(plan):
         (QWEN3_30B, "--gpus 8 --hit-rate 80", 2, "from 0 to 1"),
         (QWEN3_30B, "--gpus 8 --phase both --context 100", 2, "above half of --output"),
         (QWEN3_30B, "--gpus 8 --layout 7A2F", 2, "No layout called '7A2F' fits"),
+        (DEEPSEEK_V3, "--gpus 32 --layout 16A16F", 0, "To start 16A16F, "),
         (QWEN3_30B, "--gpus 16 --hosts one", 2, "this layout needs 2"),
         (QWEN3_30B, "--check points.json", 2, "--check takes --models"),
         ({"num_experts": 0, "hidden_size": 64}, "--gpus 8", 2, "dense model"),

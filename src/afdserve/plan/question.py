@@ -83,7 +83,8 @@ def _ranked(args: Namespace, plans: Iterable[tuple[Plan, float | None]]) -> dict
 
 
 def _named(name: str, split: Sequence[Layout], plain: Sequence[Layout]) -> Layout:
-    known = {x.name: x for x in reversed([*split, *plain])}
+    known = {x.name.partition(",")[0]: x for x in reversed(split)}
+    known |= {x.name: x for x in reversed([*split, *plain])}
     known |= {word: own[0] for word, own in (("afd", split), ("plain", plain)) if own}
     if name not in known:
         hint = suggestion(name, known) if known else "Nothing does."
