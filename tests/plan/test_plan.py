@@ -13,6 +13,8 @@ from afdserve.plan.shape import shape_of
 from afdserve.plan.split import Pool, Split
 from tests.plan.configs import DEEPSEEK_V3, KINDS, QWEN3_6, QWEN3_30B, SMALL, data, plan_json
 
+EIGHT_BITS = {"quant_method": "gptq", "bits": 8, "group_size": 128}
+
 
 @pytest.fixture
 def best(folder, capsys):
@@ -116,6 +118,7 @@ def test_the_models_sizes_are_printed_even_when_nothing_fits(plan):
         (QWEN3_30B, "--gpus 4", 0, "Plain vLLM wins"),
         (QWEN3_30B, "--gpus 1 --gpu RTX-4090", 0, "With plain vLLM, one request would take"),
         (DEEPSEEK_V3, "--gpus 4", 1, "Nothing fits."),
+        (QWEN3_30B | {"quantization_config": EIGHT_BITS}, "--gpus 1", 0, "into host memory"),
         (QWEN3_30B, "", 2, "give MODEL and --gpus"),
         (QWEN3_30B, "--gpus 0", 2, "--gpus must be above 0"),
         (QWEN3_30B, "--gpus 8 --tpot-ms nan", 2, "--tpot-ms must be above 0"),
@@ -126,7 +129,7 @@ def test_the_models_sizes_are_printed_even_when_nothing_fits(plan):
         (QWEN3_30B, "--gpus 8 --hit-rate 80", 2, "from 0 to 1"),
         (QWEN3_30B, "--gpus 8 --phase both --context 100", 2, "above half of --output"),
         (QWEN3_30B, "--gpus 8 --layout 7A2F", 2, "No layout called '7A2F' fits"),
-        (DEEPSEEK_V3, "--gpus 32 --layout 16A16F", 0, "To start 16A16F, "),
+        (QWEN3_30B, "--gpus 8 --phase prefill --layout 6A2F", 0, "To start 6A2F, DBO, async"),
         (QWEN3_30B, "--gpus 16 --hosts one", 2, "this layout needs 2"),
         (QWEN3_30B, "--check points.json", 2, "--check takes --models"),
         ({"num_experts": 0, "hidden_size": 64}, "--gpus 8", 2, "dense model"),

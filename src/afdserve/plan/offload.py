@@ -22,6 +22,8 @@ class Host(NamedTuple):
     hit_rate: float | None = None
     """The share of picks that find their expert resident, where the user knows it."""
     memory: float = math.inf
+    loads_experts: bool = True
+    """Whether a CPU FFN rank can read the checkpoint's format."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,7 +89,7 @@ class Resident(InHostMemory):
 
     @property
     def is_possible(self) -> bool:
-        return self._layers_on_host > 0 and self._cached >= 0
+        return self.host.loads_experts and self._layers_on_host > 0 and self._cached >= 0
 
     @property
     def host_bytes(self) -> float:

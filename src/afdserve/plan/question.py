@@ -21,10 +21,11 @@ from afdserve.plan.offload import CORES_RATE, PCIE_SHARE, Host
 from afdserve.plan.plot import sweep_svg
 from afdserve.plan.profile import read_profile
 from afdserve.plan.report import command_lines, layout_lines, verdict, worth
-from afdserve.plan.search import Search
+from afdserve.plan.search import MOST_GPUS_WITH_HOST_MEMORY, Search
 from afdserve.plan.shape import model_source
 from afdserve.plan.split import Split
 from afdserve.plan.tuning import DEFAULT_TUNING
+from afdserve.vllm_plugin.quantised.scheme import scheme_of
 
 PLAN_VERSION = 1
 DEFAULT_GPU = GPUS["h100"]
@@ -123,6 +124,16 @@ def _layout_notes(args: Namespace, plan: Plan, layout: Layout, hosts: int) -> It
         yield f"The host needs {layout.host_gib:.0f} GiB free for experts."
 
 
+def _loads_on_host(model: Model, notes: list[str]) -> bool:
+    try:
+        if scheme := scheme_of(model.config):
+            scheme.check()
+    except ConfigError as reason:
+        notes.append(str(reason))
+        return False
+    return True
+
+
 def _search(args: Namespace, model: Model, notes: list[str]) -> tuple[Search, Fit, Fit]:
     costs, fitted = _card(args, model, args.gpu, args.profile, notes)
     other = _card(args, model, args.ffn_gpu, args.ffn_profile, notes) if args.ffn_price else None
@@ -134,6 +145,7 @@ def _search(args: Namespace, model: Model, notes: list[str]) -> tuple[Search, Fi
         1e9 * args.cores_rate if args.cores_rate else CORES_RATE,
         args.hit_rate,
         GIB * (args.host_gib or math.inf),
+        args.gpus <= MOST_GPUS_WITH_HOST_MEMORY and _loads_on_host(model, notes),
     )
     ffn_costs, ffn_fitted = other or (None, None)
     return Search(costs, args.gpus, load, host, ffn_costs), fitted, ffn_fitted
