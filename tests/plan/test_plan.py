@@ -90,9 +90,10 @@ def test_resident_experts_beat_vllms_offload_and_need_the_hosts_memory(folder, c
     assert plan_json(capsys, folder(QWEN3_30B), f"{line} --host-gib 16")["afd"] == []
 
 
-def test_sparse_attention_gets_no_overlap_since_serving_refuses_it(folder, capsys):
-    result = plan_json(capsys, folder(SMALL | KINDS["sparse"]), "--gpus 4")
-    assert {x["dbo"] for x in result["afd"]} == {False}
+def test_a_prompt_gets_no_overlap_where_steps_are_cut_only_between_requests(folder, capsys):
+    for phase, overlaps in (("decode", {False, True}), ("prefill", {False})):
+        result = plan_json(capsys, folder(SMALL | KINDS["sparse"]), f"--gpus 4 --phase {phase}")
+        assert {x["dbo"] for x in result["afd"]} == overlaps
 
 
 def test_json_is_versioned_ranked_and_the_same_however_the_file_was_saved(plan):
@@ -129,7 +130,7 @@ def test_the_models_sizes_are_printed_even_when_nothing_fits(plan):
         (QWEN3_30B, "--gpus 8 --hit-rate 80", 2, "from 0 to 1"),
         (QWEN3_30B, "--gpus 8 --phase both --context 100", 2, "above half of --output"),
         (QWEN3_30B, "--gpus 8 --layout 7A2F", 2, "No layout called '7A2F' fits"),
-        (QWEN3_30B, "--gpus 8 --phase prefill --layout 6A2F", 0, "To start 6A2F, DBO, async"),
+        (QWEN3_30B, "--gpus 8 --phase prefill --layout 5A3F", 0, "To start 5A3F, DBO, async"),
         (QWEN3_30B, "--gpus 16 --hosts one", 2, "this layout needs 2"),
         (QWEN3_30B, "--check points.json", 2, "--check takes --models"),
         ({"num_experts": 0, "hidden_size": 64}, "--gpus 8", 2, "dense model"),

@@ -36,13 +36,14 @@ def _beside(load: Load, whole: Split, prefill_engines: int) -> Plan | None:
     if (prefill := load.prefill(prefiller, POOL_CHUNK)) is None:
         return None
     shape, layers = whole.costs.shape, whole.costs.shape.expert_layers
-    pieces = math.ceil(POOL_CHUNK * shape.top_k / shape.experts / PIECE_ROWS)
-    a_piece = layers * prefiller.layer(POOL_CHUNK / pieces).busy
+    halves = whole.halves
+    pieces = halves * math.ceil(POOL_CHUNK / halves * shape.top_k / shape.experts / PIECE_ROWS)
+    a_piece = layers * prefiller.layer(halves * POOL_CHUNK / pieces).busy
 
     def step(batch: int) -> Step:
         chunks = decoder.engines * batch * load.prompt / load.output / POOL_CHUNK
         alone = decoder.step(load.decoding(decoder, batch), batch)
-        own, others = layers * decoder.layer(batch).busy, chunks * pieces * a_piece
+        own, others = halves * layers * decoder.layer(batch).busy, chunks * pieces * a_piece
         seconds = max(queued(alone.seconds, others, a_piece), own + others)
         chunk_s = prefill.step.seconds + own * own / seconds / 2
         if chunks / seconds > prefill_engines / chunk_s:

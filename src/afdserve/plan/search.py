@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from afdserve.config import MAX_FFN_RANKS
@@ -79,16 +80,16 @@ class Search(NamedTuple):
 
     def _on_pool(self, pool: Pool) -> Iterator[Plan]:
         costs, load, shape = self.costs, self.load, self.costs.shape
-        is_sparse = any(cache.most_read for cache in shape.all_caches)
-        may_overlap = not is_sparse and not (shape.state_bytes and load.phase == PREFILL)
+        is_cut_between_requests = shape.state_bytes or any(x.most_read for x in shape.all_caches)
+        may_overlap = load.phase == DECODE or not is_cut_between_requests
         for tp in self._tp_sizes(costs, pool.senders):
-            whole = costs, tp, pool.senders // tp
             for dbo in (False, True)[: 1 + may_overlap]:
-                for is_async in (False, True)[: 1 + (load.phase == PREFILL)]:
-                    if run := load.run(Split(*whole, dbo, pool=pool, is_async=is_async)):
-                        yield Plan(run.server.name, (Part(run),), run.rate)
-            if load.phase == BOTH:
-                yield from on_one_pool(load, Split(*whole, pool=pool))
+                whole = Split(costs, tp, pool.senders // tp, dbo, pool=pool)
+                servers = [whole, *[replace(whole, is_async=True)] * (load.phase == PREFILL)]
+                for run in filter(None, map(load.run, servers)):
+                    yield Plan(run.server.name, (Part(run),), run.rate)
+                if load.phase == BOTH:
+                    yield from on_one_pool(load, whole)
 
     def split(self) -> Iterator[Plan]:
         """The best plan of each kind for each pool, with and without overlap."""
