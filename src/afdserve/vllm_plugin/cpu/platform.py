@@ -96,6 +96,8 @@ class PortableCpuPlatform(PlatformBase):
             f"speculative decoding by {method}": method not in (None, "ngram", "mtp"),
             "speculative decoding on a hybrid model": method and model.is_hybrid,
             "speculative decoding with this version of vLLM": method and STANDALONE_RUNNER,
+            "KV connector beside a sliding window": vllm_config.kv_transfer_config is not None
+            and model.get_sliding_window() is not None,
             "encoder-decoder attention": model.is_encoder_decoder,
         }
         for feature, wanted in missing.items():

@@ -11,14 +11,10 @@ from afdserve.vllm_plugin.devices.accelerator import AcceleratorSupport
 SHARED_CARD_KV_FRACTION = 0.6
 GRAPH_BYTES = 1 << 30
 """Kept free for graphs where the KV cache has a given size, since vLLM then measures none."""
-NO_SPLIT_GRAPHS = (
-    "this vLLM's GPU model runner, whose graphs it cannot split (vLLM 0.26.0 has one that it can)"
-)
 
 
 class Support(AcceleratorSupport):
     has_vllm_experts = True
-    micro_batch_obstacle = None if moved.HAS_RUNNER_V1 else NO_SPLIT_GRAPHS
 
     def before_init_device(self, worker: Any) -> None:
         cache, config = worker.cache_config, worker.afd_config
