@@ -18,6 +18,7 @@ def compressed(form, *kinds, **more):
     ("settings", "method"),
     [
         ({"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [128, 128]}, "fp8"),
+        ({"quant_method": "fp8", "fmt": "float8_e4m3fn"}, "fp8"),
         ({"quant_method": "awq", "bits": 4, "version": "GEMM"}, "awq"),
         ({"quant_method": "awq_marlin", "w_bit": 4}, "awq"),
         ({"quant_method": "gptq", "bits": 4, "checkpoint_format": "gptq_v2"}, "gptq"),

@@ -1,11 +1,9 @@
 """Brings up as much of vLLM as an FFN rank needs, and makes the rank's executor."""
 
 import contextlib
-import difflib
 import gc
 import mmap
 import os
-import re
 import time
 from collections.abc import Iterator
 from typing import NoReturn
@@ -23,6 +21,7 @@ from afdserve.backends.cpu import host
 from afdserve.backends.devices import KEEP_DTYPE, forced_cpu
 from afdserve.backends.limits import host_memory_limit
 from afdserve.errors import ConfigError
+from afdserve.experts import numa
 from afdserve.experts.bank import ExpertBank
 from afdserve.experts.cpu import CpuExperts
 from afdserve.ffn.executor import MAX_BATCH_TOKENS, Executor
@@ -30,7 +29,6 @@ from afdserve.ffn.rank import FfnRank
 from afdserve.ffn.warm_up import ready_executor
 from afdserve.logs import log
 from afdserve.vllm_plugin.choices import for_ffn_rank, refuse_choices
-from afdserve.vllm_plugin.command_lines import SETTING_FLAGS
 from afdserve.vllm_plugin.compat import moved, validating
 from afdserve.vllm_plugin.configure import check_model
 from afdserve.vllm_plugin.devices import support_for
@@ -43,10 +41,6 @@ ATTENTION_ARGUMENTS = ("kv_cache_dtype", "attention_backend", "attention_config"
 
 class _Parser(FlexibleArgumentParser):
     def error(self, message: str) -> NoReturn:
-        if unknown := re.match(r"unrecognized arguments: (-[\w-]+)", message):
-            known = [*self._option_string_actions, *SETTING_FLAGS, "--attention", "--ffn"]
-            nearest = difflib.get_close_matches(unknown[1], known, n=1)
-            message += f" (did you mean {nearest[0]}?)" if nearest else ""
         raise ConfigError(f"{message}. See `afd serve --help` and `vllm serve --help`.")
 
 
@@ -89,8 +83,9 @@ def _load_banks(loader: ShardLoader, rank: FfnRank, device: torch.device) -> lis
                 f"{lacking / 2**30:.1f} more than this host or container has. Give it more memory, "
                 "or put further shards on other devices."
             )
-        if lends:
-            copy = sharing.copy = load_host_copy(loader, size)
+        if lends or (on_host and len(numa.nodes()) > 1):  # Only a host copy is spread over them.
+            copy = load_host_copy(loader, size)
+            sharing.copy = copy if lends else None
         else:
             loader.load()
         log.info(

@@ -12,13 +12,15 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 
 from afdserve.errors import AfdError, ConfigError
 from afdserve.experts.packing import Allocate
+from afdserve.logs import log
 from afdserve.vllm_plugin.ffn.kernel_choice import suitable_backends
-from afdserve.vllm_plugin.ffn.misfits import Misfits
+from afdserve.vllm_plugin.ffn.misfits import Misfits, briefly
 from afdserve.vllm_plugin.ffn.shard import ShardExperts
 from afdserve.vllm_plugin.model_info import expert_layers, has_experts, identify, served_draft
 from afdserve.vllm_plugin.plain_experts import PlainMethod
 from afdserve.vllm_plugin.quantised.experts import StoredExperts
 from afdserve.vllm_plugin.quantised.loader import read_quantised_checkpoints
+from afdserve.vllm_plugin.quantised.matrices import CHECK_FILES
 from afdserve.vllm_plugin.seam import RemoteExperts, replace_routed_experts
 
 
@@ -35,13 +37,13 @@ def _load(
         loader.load_weights(model, config)
     except (AfdError, torch.OutOfMemoryError):
         raise
-    except (AssertionError, IndexError, RuntimeError, ValueError) as error:
-        misfit = misfits.explain(error)
+    except (AssertionError, AttributeError, LookupError, RuntimeError, ValueError) as error:
+        log.debug("vLLM's traceback:", exc_info=True)
+        failed = f"vLLM cannot load the weights of {config.model} ({briefly(error)})."
+        message = str(misfits.explain(error) or f"{failed} {CHECK_FILES}")
         if shards > 1 and isinstance(error, IndexError | RuntimeError):
-            advice = "Some loaders can only fill all experts at once: try a single FFN rank."
-            failed = f"vLLM's loader for {type(model).__name__} failed on a shard ({error})."
-            raise ConfigError(f"{misfit or failed} {advice}") from error
-        raise misfit or error from None
+            message += " Some loaders can only fill all experts at once: try a single FFN rank."
+        raise ConfigError(message) from None
     for layer in checked:
         layer.check_loaded()
     if sum(layer.widen_unwatched() for layer in expert_layers(model, ShardExperts)):

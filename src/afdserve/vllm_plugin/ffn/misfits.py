@@ -1,5 +1,6 @@
 """Names the file and the tensor behind an error in a model's loader, which names neither."""
 
+import textwrap
 import traceback
 from collections.abc import Callable
 from typing import Any
@@ -13,6 +14,12 @@ from afdserve.vllm_plugin.compat import hook
 from afdserve.vllm_plugin.quantised.deferred import Deferred
 from afdserve.vllm_plugin.quantised.loader import Weights, files_of
 from afdserve.vllm_plugin.quantised.matrices import faulty
+
+LONGEST_CAUSE = 400
+
+
+def briefly(error: Exception) -> str:
+    return textwrap.shorten(f"{type(error).__name__}: {error}", LONGEST_CAUSE).rstrip(".:")
 
 
 class Misfits:
@@ -36,8 +43,8 @@ class Misfits:
         frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
         for weight in (frame.f_locals.get("loaded_weight") for frame in reversed(frames)):
             if isinstance(weight, torch.Tensor) and (tensor := self._origin(weight)):
-                cause = " ".join(str(error).split()).rstrip(".") or type(error).__name__
-                return faulty(tensor, f"of shape {tensor.shape} does not fit the model ({cause})")
+                fault = f"of shape {tensor.shape} does not fit the model ({briefly(error)})"
+                return faulty(tensor, fault)
         return None
 
     def _origin(self, weight: torch.Tensor) -> FileTensor | None:

@@ -172,14 +172,11 @@ class ShardExperts(RoutedExperts):
 
     def _check_shape(self, param: torch.Tensor, loaded_weight: torch.Tensor, part: str) -> None:
         """vLLM takes a matrix that is too small for one that its kernel has padded."""
-        if self.quant_config is None and param.dim() == 3 and not self.padded:
+        plain = self.quant_config is None and not (self.padded or param.is_meta)
+        if plain and param.dim() == 3 and part in ("w1", "w2", "w3"):
             rows, columns = param.shape[1:]
-            halved = part != "w2" and self.moe_config.is_act_and_mul
-            shape = rows // (1 + halved), columns
-            if part in ("w1", "w2", "w3") and loaded_weight.shape[-2:] not in (
-                shape,
-                (rows, columns),
-            ):
+            shape = rows // 2 if part != "w2" and self.moe_config.is_act_and_mul else rows, columns
+            if loaded_weight.shape[-2:] not in (shape, (rows, columns)):
                 raise ValueError(f"an expert's matrix there is {list(shape)}")
 
     def _ends(self) -> list[tuple[str, torch.Tensor]]:

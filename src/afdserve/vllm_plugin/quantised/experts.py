@@ -12,6 +12,7 @@ from afdserve.experts.reference import ExpertWeights
 from afdserve.logs import log
 from afdserve.vllm_plugin.quantised.deferred import Deferred
 from afdserve.vllm_plugin.quantised.drawn import Drawn
+from afdserve.vllm_plugin.quantised.matrices import CHECK_FILES
 from afdserve.vllm_plugin.quantised.scheme import Scheme
 from afdserve.vllm_plugin.quantised.stacks import Stack
 
@@ -19,10 +20,8 @@ MATRICES = ("w13_weight", "w2_weight")
 
 
 def lacks(name: str, expert: int, layer_name: str) -> ConfigError:
-    return ConfigError(
-        f"The checkpoint lacks {name} of expert {expert} in {layer_name}. Check that it is "
-        "complete and matches its config.json."
-    )
+    where = f"{name} of expert {expert} in {layer_name}"
+    return ConfigError(f"The checkpoint lacks {where}. {CHECK_FILES}")
 
 
 class StoredExperts:

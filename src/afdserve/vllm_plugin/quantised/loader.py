@@ -1,6 +1,7 @@
 """Has vLLM's default loader take a quantised checkpoint's weights from `Checkpoint`."""
 
 import functools
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -35,6 +36,7 @@ def _all_weights(
     # A draft model's expert layers are built like those of the model that it drafts for.
     if scheme := hidden_scheme(config) or hidden_scheme(get_current_vllm_config().model_config):
         replace(loader, "_get_weights_iterator", functools.partial(_weights, loader, scheme))
+        loader.counter_before_loading_weights = time.perf_counter()  # For its log.
         for name, parameter in model.named_parameters():
             if name.endswith(".bias"):  # `Checkpoint` may leave out one that is zero.
                 parameter.data.zero_()

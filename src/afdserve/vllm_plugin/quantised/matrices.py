@@ -16,13 +16,11 @@ DTYPES = {
     "I32": torch.int32, "I16": torch.int16, "I8": torch.int8, "U8": torch.uint8, "BOOL": torch.bool,
 }  # fmt: skip
 FLOATS = ("F32", "F16", "BF16")
+CHECK_FILES = "Check that the checkpoint is complete and matches its config.json."
 
 
 def faulty(tensor: FileTensor, fault: str) -> ConfigError:
-    return ConfigError(
-        f"In {tensor.path}, {tensor.name} {fault}. Check that the checkpoint is complete and "
-        "matches its config.json."
-    )
+    return ConfigError(f"In {tensor.path}, {tensor.name} {fault}. {CHECK_FILES}")
 
 
 def expect(tensor: FileTensor, dtypes: Sequence[str], shape: Sequence[int] | None = None) -> None:

@@ -114,7 +114,7 @@ class Scheme:
             return None if self.algorithm in MODELOPT_ALGORITHMS else f"ModelOpt {self.algorithm}"
         if method == "compressed-tensors":
             return self._compressed_obstacle()
-        if method == "fp8" and settings.get("fmt", "e4m3") != "e4m3":
+        if method == "fp8" and settings.get("fmt", "e4m3") not in ("e4m3", "float8_e4m3fn"):
             return f"FP8 {settings['fmt']}"
         return None if method in ("fp8", "mxfp4") else method
 
