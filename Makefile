@@ -14,7 +14,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # More workers than cores, since many tests wait.
 WORKERS ?= 4
 # These folders import vLLM, which would cost every worker ten seconds.
-WITH_VLLM := tests/backends tests/integration tests/vllm_plugin
+WITH_VLLM := tests/backends tests/integration tests/quantised tests/vllm_plugin
 
 .PHONY: serve install lint check check-core check-plugin test test-all parity e2e pins
 

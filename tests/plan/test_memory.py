@@ -1,5 +1,6 @@
 """Where `afd serve` puts a model, on a stand-in for the card and the host."""
 
+import dataclasses
 import json
 from types import SimpleNamespace
 
@@ -9,6 +10,7 @@ from afdserve import cli
 from afdserve.backends import devices
 from afdserve.backends.hardware import Hardware
 from afdserve.bench.defaults import GPU_MODEL
+from afdserve.cli import serve as command
 from afdserve.config import ALL_LAYERS, parse_config
 from afdserve.launch import serve
 from afdserve.plan import memory
@@ -100,3 +102,12 @@ def test_a_context_that_nobody_asked_for_yields_to_the_experts(planned, flags, m
 )
 def test_a_model_that_cannot_fit_is_refused_with_the_amount(planned, flags, machine, says):
     assert says in planned(flags, **machine)
+
+
+@pytest.mark.parametrize(("gib", "layers"), [(8, ALL_LAYERS), (9, None), (0, None)])
+def test_a_model_that_cannot_be_sized_goes_by_its_files(planned, monkeypatch, gib, layers):
+    def read(model, flags, real=command.read_checkpoint):
+        return dataclasses.replace(real(model, flags), weights={"model.safetensors": gib * GIB})
+
+    monkeypatch.setattr(command, "read_checkpoint", read)
+    assert layout(planned(max_position_embeddings=None, max_seq_len=4096)) == ("cpu", layers)

@@ -1,5 +1,6 @@
 """An attention rank's side of the exchange: what the forward pass calls."""
 
+import itertools
 import time
 from collections.abc import Callable
 
@@ -96,16 +97,17 @@ class Exchange(Connections):
             return
         # Resident experts choose their kernels by size, from ranges that each hold a power of two.
         powers = range(self.lane_tokens.bit_length() + 1 if self._residents else 1)
+        layers = (self._residents and self._residents.cache.first_layers) or [0]
         for tokens in {min(1 << power, self.lane_tokens) for power in powers}:
             with self.device:
                 hidden = torch.zeros(
                     tokens, self.identity.hidden_size, dtype=dtype_of(self.identity)
                 )
                 routing = torch.zeros(tokens, self.identity.top_k)
-            for number, lane in enumerate(self.lanes):
+            for layer, (number, lane) in itertools.product(layers, enumerate(self.lanes)):
                 lane.set_padding(tokens, 0)
                 self.ring()
-                self.compute(0, hidden, routing, routing, lane=number)
+                self.compute(layer, hidden, routing, routing, lane=number)
                 lane.set_padding(0, 0)
         self.ring()  # A capture cannot wait for copies that began before it.
         self.backend.synchronize()

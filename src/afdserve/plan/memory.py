@@ -32,6 +32,8 @@ CARD_RESERVE = 2.5 * GIB
 HOST_RESERVE = 6 * GIB
 """For the processes themselves."""
 SHORTEST_CONTEXT = 4096
+UNKNOWN_CACHE_SHARE = 1 / 4
+"""Of the card, what is set aside for a KV cache whose size cannot be worked out."""
 LAYOUT_KEYS = {
     "attention_devices", "bind_host", "connector", "ffn_devices", "ffn_endpoints", "ffn_ranks",
     "ffn_replicas", "host", "num_attention_ranks", "num_ffn_ranks",
@@ -85,6 +87,7 @@ def _model(options: LaunchOptions) -> Model | None:
     if checkpoint.folder is None or not checkpoint.config:
         return None
     try:
+        Keys(checkpoint.config)("max_position_embeddings")
         if has_flag(options.vllm_flags, "--hf-overrides"):
             config = {key: x for key, x in checkpoint.config.items() if key != "text_config"}
             return Model(config, *describe(config))
@@ -164,19 +167,23 @@ def _loads_on_host(options: LaunchOptions) -> bool:
     return True
 
 
+def _fits_whole(options: LaunchOptions, model: Model | None, room: Room) -> bool:
+    """The files also hold what a model's sizes leave out, such as a vision tower."""
+    files = sum(options.checkpoint.weights.values())
+    if model is None:
+        return 0 < files <= (1 - UNKNOWN_CACHE_SHARE) * room.card - CARD_RESERVE
+    needs = _needs(model, options, _context(options))
+    return max(needs.experts, files - needs.others) <= spare_on_card(needs, room)
+
+
 def _on_one_gpu(options: LaunchOptions, model: Model | None, room: Room | None) -> LaunchOptions:
     config, in_host_memory = parse_config(options.settings), _changed(options, ffn_devices=CPU)
     if config.resident_layers is not None:
         return in_host_memory
-    if model and room and config.resident_experts.is_auto and not config.enable_dbo:
-        needs = _needs(model, options, _context(options))
-        # The files also hold what the sizes leave out, such as a vision tower.
-        weights = max(needs.experts + needs.others, sum(options.checkpoint.weights.values()))
-        if weights - needs.others <= spare_on_card(needs, room):
-            log.info(
-                "The whole model (%.1f GiB) fits on the GPU, so nothing is sent.", weights / GIB
-            )
-            return _changed(in_host_memory, resident_layers="all")
+    may_be_whole = config.resident_experts.is_auto and not config.enable_dbo
+    if room and may_be_whole and _fits_whole(options, model, room):
+        log.info("The whole model fits on the GPU, so nothing is sent.")
+        return _changed(in_host_memory, resident_layers="all")
     if not config.resident_experts.is_given and not _loads_on_host(options):
         return options
     if not model or not room:

@@ -105,6 +105,9 @@ def _checkpoint(vllm_config: VllmConfig, layers: list[Layer]) -> str:
 
 
 def _quantisation(config: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, object]]:
+    targets = config.get("targets") or ()
+    if len(targets) == 1 and str(targets[0]).endswith("Attention"):
+        return  # On a GPU, vLLM removes such a group from the config.
     for key, value in config.items():
         if isinstance(value, dict) and "kv_cache" not in key:
             yield from _quantisation(value, f"{key}." if key in QUANTISED_SIDES else prefix)

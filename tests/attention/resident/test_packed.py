@@ -54,3 +54,15 @@ def test_a_size_is_kept_to_even_if_a_run_then_has_no_slot(monkeypatch):
     layers = layers_of("mxfp4")
     room = sum(map(expert_bytes, layers)) * 5 // 6
     assert run_steps(monkeypatch, layers, f"{room / 1024}K")[1] == expert_bytes(layers[1])
+
+
+def test_warming_up_reaches_every_run(monkeypatch):
+    monkeypatch.setattr(toy, "weights", layers_of("fp8").__getitem__)
+    with toy.Deployment() as d:
+        d.sharing_ffn()
+        exchange, warmed = d.attention(resident_experts="30%"), set()
+        exchange.keep_experts()
+        monkeypatch.setattr(exchange, "rings", False)
+        monkeypatch.setattr(exchange, "compute", lambda layer, *_, **__: warmed.add(layer))
+        exchange.warm_up()
+    assert warmed == {0, 1}

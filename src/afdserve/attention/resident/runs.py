@@ -22,10 +22,13 @@ class RunCaches:
         self._caches: list[ResidentCache] = []
         self._places: dict[int, tuple[ResidentCache, int]] = {}
         self.slots = self.bytes = 0
+        self.first_layers: list[int] = []
+        """Of the runs that have a cache, and so kernels of their own."""
         for run in runs_of(layers):
             if own := slots * len(layers[run]) // len(layers):
                 self._caches.append(cache := open_cache(run, own))
                 self._places |= {run.start + at: (cache, at) for at in range(len(layers[run]))}
+                self.first_layers.append(run.start)
                 self.slots += own
                 self.bytes += own * expert_bytes(layers[run.start])
 

@@ -45,3 +45,10 @@ def test_a_hub_name_gives_its_files_whatever_loads_them(format, tmp_path, monkey
         model_info._files(*asked)
     (path := tmp_path / "model.safetensors").touch()
     assert model_info._files(*asked) == [path]
+
+
+def test_a_group_for_attention_does_not_count_since_a_gpu_drops_it():
+    linear = {"targets": ["Linear"], "input_activations": {"strategy": "token"}}
+    attention = {"targets": ["LlamaAttention"], "input_activations": {"strategy": "attn_head"}}
+    both = settings(quantisation={"config_groups": {"one": linear, "other": attention}})
+    assert both == settings(quantisation={"config_groups": {"one": linear}})
