@@ -1,10 +1,11 @@
 """`--config FILE` means what the same flags would."""
 
+import argparse
 from pathlib import Path
 
 import pytest
 
-from afdserve.cli.config_file import expand_config
+from afdserve.cli.config_file import ONE_WAY_SWITCHES, expand_config
 from tests.cli.conftest import settings, value
 
 FILE = """\
@@ -85,3 +86,16 @@ def test_mistakes_are_named(refusal, content, complaint):
     if content is not None:
         Path("f.yaml").write_bytes(content)
     assert complaint in refusal("serve --config f.yaml")
+
+
+@pytest.mark.slow
+def test_every_other_switch_of_vllms_has_its_opposite():
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    from afdserve.vllm_plugin.compat import moved
+
+    actions = moved.serve_parser(FlexibleArgumentParser())._actions
+    one_way = [x for x in actions if isinstance(x, argparse._StoreConstAction)]
+    assert {x.option_strings[0] for x in one_way} | {"--async", "--enable-dbo"} == {
+        *ONE_WAY_SWITCHES
+    }

@@ -100,3 +100,11 @@ def test_health_is_200_only_while_the_rank_serves():
         rank.stop()
         with pytest.raises(urllib.error.HTTPError, match="503"):
             urllib.request.urlopen(f"http://{endpoint}/health", timeout=30)
+
+
+def test_the_launcher_asks_its_ranks_where_they_bind(launch):
+    with toy.Deployment() as d:
+        d.ffn()
+        dialled = {"ffn_endpoints": f"127.0.0.3:{d.config.port}", "bind_host": "127.0.0.1"}
+        launcher, _ = launch("", "", **dialled)
+        assert [entry["state"] for entry in launcher.ffn_status().of("ffn")] == ["ready"]
