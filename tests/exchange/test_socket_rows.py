@@ -37,7 +37,7 @@ BEAT = Heartbeat(True, [], StepCounters())
 
 def frame(message, rows=b""):
     body = messages.encode(message)
-    return struct.pack("<I", len(body)) + body + rows
+    return struct.pack("<I", len(body)) + body + bytes(channels.padding_after(len(body)) if rows else 0) + rows
 
 
 @contextlib.contextmanager

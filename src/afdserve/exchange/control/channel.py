@@ -28,10 +28,18 @@ MAX_BACKLOG = 1024
 SEND_TIMEOUT_S = 10
 READ_BYTES = 16 << 10
 """Rows that are read along with their message must be copied again, so it is small."""
+ROW_ALIGNMENT = 64
+"""Copying into a socket can be several times slower if it shifts rows within cache lines."""
 MAX_PARTS = os.sysconf("SC_IOV_MAX")
 
 _LENGTH = struct.Struct("<I")
+_RIGHTS_BYTES = socket.CMSG_LEN(MAX_DESCRIPTORS * struct.calcsize("i"))
 M = TypeVar("M", bound=Message)
+
+
+def padding_after(length: int) -> int:
+    """The bytes between a message of this length and its rows."""
+    return -(_LENGTH.size + length) % ROW_ALIGNMENT
 
 
 def _no_rows(message: Message) -> list[memoryview]:
@@ -60,7 +68,8 @@ class Channel:
         self._arriving: Message | None = None
         self._room: list[memoryview] = []
         self._descriptors: list[int] = []
-        self._sending = threading.Condition(threading.Lock())
+        self._sending = threading.Lock()
+        self._drained = threading.Condition(self._sending)
         self._backlog: deque[list[memoryview]] = deque()
         self._poller = select.poll()
         self._poller.register(sock, select.POLLIN)
@@ -75,15 +84,18 @@ class Channel:
     ) -> None:
         """Never waits for the peer. What the socket cannot take now, a thread sends later."""
         body = encode(message)
-        parts = [memoryview(_LENGTH.pack(len(body)) + body), *rows]
+        padding = bytes(padding_after(len(body)) if rows else 0)
+        parts = [memoryview(_LENGTH.pack(len(body)) + body + padding), *rows]
         rights = []
         if descriptors:
             rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", descriptors))]
         with self._sending:
             if not self._backlog:
-                with contextlib.suppress(BlockingIOError):
+                try:
                     sent = self.socket.sendmsg(parts[:MAX_PARTS], rights, socket.MSG_DONTWAIT)
                     parts, rights = _after(parts, sent), []
+                except BlockingIOError:
+                    pass
                 if not parts:
                     return
             if rights or len(self._backlog) >= MAX_BACKLOG:
@@ -108,14 +120,14 @@ class Channel:
                 with self._sending:
                     self._backlog.popleft()
                     if not self._backlog:
-                        self._sending.notify_all()
+                        self._drained.notify_all()
                         return
                     parts = self._backlog[0]
 
     def flush(self) -> None:
         """Wait, within a bound, until the socket has taken all that was sent."""
         with self._sending:
-            self._sending.wait_for(lambda: not self._backlog, SEND_TIMEOUT_S)
+            self._drained.wait_for(lambda: not self._backlog, SEND_TIMEOUT_S)
 
     def receive(self, timeout: float) -> Message | None:
         """The next message, or None unless it and its rows arrive within `timeout` seconds."""
@@ -134,40 +146,40 @@ class Channel:
             count = self.socket.recvmsg_into(self._room[:MAX_PARTS])[0]
             self._room = _after(self._room, count)
             return count
-        data, descriptors, _, _ = socket.recv_fds(
-            self.socket, READ_BYTES, MAX_DESCRIPTORS, socket.MSG_CMSG_CLOEXEC
-        )
-        self._descriptors += descriptors
+        data, rights, _, _ = self.socket.recvmsg(READ_BYTES, _RIGHTS_BYTES, socket.MSG_CMSG_CLOEXEC)
+        for _, _, numbers in rights:
+            self._descriptors += array.array("i", numbers)
         if len(self._descriptors) > MAX_DESCRIPTORS:
             raise ProtocolError(f"more than {MAX_DESCRIPTORS} file descriptors")
         self._buffer += data
         return len(data)
 
     def _buffered(self) -> Message | None:
-        if self._arriving is None and (message := self._decoded()) is not None:
-            self._arriving, self._room = message, self.room_for(message)
-            while self._room and self._buffer:
-                count = min(len(self._room[0]), len(self._buffer))
-                self._room[0][:count] = self._buffer[:count]
-                del self._buffer[:count]
-                self._room = _after(self._room, count)
+        if self._arriving is None:
+            self._decode()
         if self._room:
             return None
         message, self._arriving = self._arriving, None
         return message
 
-    def _decoded(self) -> Message | None:
+    def _decode(self) -> None:
         if len(self._buffer) < _LENGTH.size:
-            return None
+            return
         (length,) = _LENGTH.unpack_from(self._buffer)
         if length > self.limit:
             raise ProtocolError(f"a message of {length} bytes is over the limit, {self.limit}")
         end = _LENGTH.size + length
         if len(self._buffer) < end:
-            return None
-        body = self._buffer[_LENGTH.size : end]
+            return
+        message = decode(self._buffer[_LENGTH.size : end])
+        if room := self.room_for(message):
+            room = [memoryview(bytearray(padding_after(length))), *room]
+        while room and end < len(self._buffer):
+            count = min(len(room[0]), len(self._buffer) - end)
+            room[0][:count] = self._buffer[end : end + count]
+            room, end = _after(room, count), end + count
         del self._buffer[:end]
-        return decode(body)
+        self._arriving, self._room = message, room
 
     def expect(self, kind: type[M], timeout: float) -> M:
         message = self.receive(timeout)
@@ -200,7 +212,7 @@ class Channel:
         with self._sending:
             if self._backlog:
                 self.shutdown()
-                self._sending.wait_for(lambda: not self._backlog)
+                self._drained.wait_for(lambda: not self._backlog)
             self.socket.close()
         self.room_for, self._room = _no_rows, []
         self.close_descriptors()

@@ -8,8 +8,6 @@ after Answered. Either way it never touches an attention rank's memory, however 
 import contextlib
 from collections import deque
 
-import numpy as np
-
 from afdserve.backends.cpu import host
 from afdserve.backends.memory import HostRegion, Region
 from afdserve.errors import ProtocolError, Refused
@@ -42,7 +40,7 @@ class CopiedLane(AnnouncedLane):
         self.incoming, self.outgoing = copy.matrices(host())
         """Where the rows arrive, and where the answer leaves from."""
         self._row_bytes = row_bytes(context.identity)
-        self._picks, self._weights = (part.numpy() for part in copy.routing(host()))
+        self._picks, self._weights = map(bytes_of, copy.routing(host()))
         self._channel = channel
         self._on_socket: tuple[memoryview, memoryview] | None = None
         self._request = Request(self, 0, 0, self.rows)
@@ -64,11 +62,9 @@ class CopiedLane(AnnouncedLane):
         return [self._on_socket[0][: tokens * self._row_bytes]]
 
     def announce(self, header: Dispatch) -> None:
-        tokens, top_k = header.tokens, self.context.identity.top_k
-        picks, weights = np.frombuffer(header.routing, np.int32).reshape(2, tokens, top_k)
-        self._picks[:tokens] = picks
-        self._weights[:tokens] = weights.view(np.float32)
-        self._busy = tokens > 0
+        half = len(header.routing) // 2
+        self._picks[:half], self._weights[:half] = header.routing[:half], header.routing[half:]
+        self._busy = header.tokens > 0
         super().announce(header)
 
     def take(self) -> Request | None:

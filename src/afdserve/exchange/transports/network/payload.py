@@ -23,7 +23,7 @@ class Run(NamedTuple):
 
 def row_runs(needed: np.ndarray, row_bytes: int) -> list[Run]:
     """A run for each stretch of True. At the far end they lie one after another."""
-    if needed.all():
+    if np.count_nonzero(needed) == len(needed):
         return [Run(0, 0, len(needed) * row_bytes)]
     edges = np.flatnonzero(np.diff(needed, prepend=False, append=False)) * row_bytes
     starts, sizes = edges[::2], edges[1::2] - edges[::2]
