@@ -9,7 +9,7 @@ import sys
 import pytest
 import torch
 
-from afdserve.attention import exchange as attention
+from afdserve.attention import connections
 from afdserve.backends import backend_of
 from afdserve.backends.cpu import CpuBackend
 from afdserve.backends.cuda import CudaBackend, driver
@@ -22,6 +22,7 @@ from afdserve.exchange.transports.local.peer_writes import PeerWriteTest
 from afdserve.exchange.transports.network import nixl_agent, rdma
 from afdserve.exchange.transports.network.payload import payload_of
 from afdserve.ffn import rank as ffn_rank
+from afdserve.logs import log
 from tests import toy
 from tests.toy import CPU, Deployment, assert_answers, eventually
 
@@ -59,7 +60,7 @@ class Card(CpuBackend):
 class Cards(Deployment):
     def on(self, card, start, *args, **settings):
         with pytest.MonkeyPatch.context() as patch:
-            for module in (attention, ffn_rank):
+            for module in (connections, ffn_rank):
                 patch.setattr(module, "backend_of", lambda device: card)
             return start(*args, **settings)
 
@@ -76,7 +77,7 @@ def test_lanes_leave_a_gpu_that_a_peer_cannot_write_and_stay_local(
     peers, memory, said, monkeypatch
 ):
     warnings = []
-    monkeypatch.setattr(attention.log, "warning", lambda *args: warnings.append(str(args)))
+    monkeypatch.setattr(log, "warning", lambda *args: warnings.append(str(args)))
     with Cards(num_ffn_ranks=2) as d:
         d.on(Card("b"), d.ffn, 0)
         d.on(Card("c", peers), d.ffn, 1)
@@ -142,7 +143,7 @@ def adapter(tmp_path, monkeypatch):
 def test_an_rdma_device_counts_only_if_its_node_opens_and_a_port_is_active(adapter):
     adapter(0, node=False)
     adapter(1, "1: DOWN")
-    assert not rdma.usable() and not rdma.carries("192.0.2.1", None)
+    assert not rdma.carries("192.0.2.1", None)
     adapter(2)
     unopened, down, working = rdma.devices().values()
     assert "uverbs0 does not open" in unopened and (down, working) == ("no port is active", None)

@@ -37,7 +37,8 @@ BEAT = Heartbeat(True, [], StepCounters())
 
 def frame(message, rows=b""):
     body = messages.encode(message)
-    return struct.pack("<I", len(body)) + body + bytes(channels.padding_after(len(body)) if rows else 0) + rows
+    padding = bytes(channels.padding_after(len(body)) if rows else 0)
+    return struct.pack("<I", len(body)) + body + padding + rows
 
 
 @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import os
 import resource
 import socket
 import threading
@@ -10,7 +11,7 @@ import time
 import psutil
 import pytest
 
-from afdserve.backends.cpu import host
+from afdserve.backends.cpu import CpuBackend, host
 from afdserve.errors import Refused
 from afdserve.exchange.control import handshake
 from afdserve.exchange.control.lane_messages import (
@@ -76,6 +77,51 @@ def test_a_collective_tenant_whose_rows_never_come_delays_nobody():
         for seed in range(3):
             assert_answers(steady, 5, seed)
         assert stalled.links[0].attached
+
+
+class PolledWork(threading.Thread):
+    def __init__(self, work):
+        super().__init__(target=self._finish, args=[work], daemon=True)
+        self.start()
+
+    def _finish(self, work):
+        with contextlib.suppress(RuntimeError):
+            work.wait()
+
+    def is_completed(self):
+        return not self.is_alive()
+
+    def wait(self):
+        self.join()
+
+
+class PolledGroup:
+    """Gloo, behaving as a device's library does."""
+
+    def __init__(self, group, aborted):
+        self.send = lambda *args: PolledWork(group.send(*args))
+        self.recv = lambda *args: PolledWork(group.recv(*args))
+        self.abort = aborted.set
+
+
+def test_a_polled_group_serves_and_is_aborted_alone_when_its_rows_never_come(monkeypatch):
+    real, aborted = CpuBackend.process_group, threading.Event()
+    monkeypatch.setattr(CpuBackend, "process_group", lambda *x: PolledGroup(real(*x), aborted))
+    monkeypatch.setattr(CpuBackend, "polls_transfers", True)
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    with Deployment(connector="collective") as d:
+        d.ffn()
+        steady, stalled = d.attention(0, lanes=2), d.attention(1)
+        assert os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] == "2"
+        with monkeypatch.context() as patch:
+            patch.setattr(collective, "PATIENCE", datetime.timedelta())
+            stalled.links[0].channel.send(Dispatch(0, 0, 3))
+            assert aborted.wait(30)
+        for seed in range(4):
+            assert_answers(steady, 5, seed, lane=seed % 2)
+        eventually(lambda: not stalled.links[0].attached)
+        (peer,) = stalled.lanes[0].peers
+        peer.pair.send(peer.buffers.packet(3).data).wait()  # Ends the stand-in's last wait.
 
 
 def test_256_lanes_attach_within_1024_descriptors():

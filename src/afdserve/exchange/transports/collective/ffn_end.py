@@ -4,6 +4,7 @@ Whatever waits for the peer runs off the loop: meeting it, receiving over Gloo, 
 """
 
 import datetime
+import os
 import threading
 import time
 
@@ -81,7 +82,6 @@ class ReceivedLane(AnnouncedLane):
             self._arriving = header, work, time.monotonic() + PATIENCE.total_seconds()
         header, work, deadline = self._arriving
         if self.pair.under_way(work):
-            # Or the group's own watchdog would end this process.
             if time.monotonic() > deadline:
                 raise TimeoutError(f"its rows did not arrive in {PATIENCE.total_seconds():g} s")
             return None
@@ -107,6 +107,9 @@ class Meeting:
 
     def __init__(self, own_host: str, lanes: list[ReceivedLane], wire: Backend, timeout_s: float):
         self._own_host, self._lanes, self._wire = own_host, lanes, wire
+        if wire.polls_transfers:
+            # By default torch ends the process over one group's error. 2 aborts only that group.
+            os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "2")
         # A polled group's timeout is its watchdog's, which must never be the first to notice.
         self._timeout = groups.group_timeout(timeout_s) if wire.polls_transfers else PATIENCE
         self._listener = groups.listen_for_store(own_host)

@@ -33,10 +33,6 @@ def devices() -> dict[str, str | None]:
     return {device.name: _problem(device) for device in sorted(CLASSES.glob("infiniband/*"))}
 
 
-def usable() -> bool:
-    return None in devices().values()
-
-
 def offered(own_address: str, settings: ConnectorSettings) -> bool:
     """Whether this side can and may use RDMA for a link from `own_address`."""
     return settings.network_backend != "tcp" and carries(own_address, settings.network_interface)
