@@ -1,4 +1,4 @@
-"""Draws the README's chart from a profile of `afd bench experts`.
+"""Draws the manual's chart from a profile of `afd bench experts`.
 
 python -m benchmarks.chart benchmarks/profiles/experts.json > docs/experts.svg
 """

@@ -121,6 +121,6 @@ def test_stored_profiles_open_whole(path):
     assert json.loads(read_profile(path).as_json()) == json.loads(path.read_text())
 
 
-def test_the_readmes_chart_shows_the_stored_profile():
+def test_the_manuals_chart_shows_the_stored_profile():
     drawn = chart(read_profile(ROOT / "benchmarks/profiles/experts.json"))
     assert drawn == (ROOT / "docs/experts.svg").read_text()
