@@ -15,6 +15,7 @@ from huggingface_hub import HfApi, constants, hf_hub_url
 
 from afdserve.errors import ConfigError
 from afdserve.launch.checkpoint import read_checkpoint
+from afdserve.launch.hub import HubModel
 from afdserve.launch.weight_files import INDEX
 from afdserve.ports import free_ports
 from tests.cli.conftest import CONFIG
@@ -228,3 +229,18 @@ def test_a_refusal_imports_neither_torch_nor_vllm():
     )
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.stdout == "2 set()\n" and "16 experts" in done.stderr
+
+
+def test_an_index_without_its_files_yields_to_pickled_weights(sharded):
+    for path in sharded.glob("*.safetensors"):
+        path.unlink()
+    (sharded / "pytorch_model.bin").write_bytes(b"weights")
+    assert list(read_checkpoint(str(sharded)).weights) == ["pytorch_model.bin"]
+
+
+def test_a_cached_model_in_mistrals_format_is_found(tmp_path):
+    snapshot = tmp_path / "models--a--b/snapshots" / ("0" * 40)
+    snapshot.mkdir(parents=True)
+    (snapshot / "params.json").write_text("{}")
+    flags = ["--download-dir", str(tmp_path), "--revision", snapshot.name]
+    assert HubModel("a/b", flags).cached() == snapshot

@@ -82,8 +82,11 @@ class HubModel:
 
     def cached(self) -> Path | None:
         """Its folder in the cache, however much of it is there."""
-        config = try_to_load_from_cache(self.name, "config.json", self._cache, self._revision)
-        return Path(config).parent if isinstance(config, str) else None
+        for name in ("config.json", "params.json"):
+            path = try_to_load_from_cache(self.name, name, self._cache, self._revision)
+            if isinstance(path, str):
+                return Path(path).parent
+        return None
 
     def _download(self, name: str, revision: str | None, part: type[tqdm]) -> Path:
         try:

@@ -32,9 +32,12 @@ AGAIN = "Delete it, and download it again."
 
 def weight_names(model: str, folder: Path, names: Collection[str], load_format: str) -> list[str]:
     """`names` are the model's files. Those that an index lists need not be among them."""
+    has_bins = "*.bin" in PATTERNS[load_format] and fnmatch.filter(names, "pytorch_model*.bin")
     for pattern in PATTERNS[load_format]:
         found = fnmatch.filter([name for name in names if "/" not in name], pattern)
-        if (index := INDEXES.get(pattern)) in names and (found or pattern == SAFETENSORS):
+        if (index := INDEXES.get(pattern)) in names and (
+            found or (pattern == SAFETENSORS and not has_bins)
+        ):
             return _listed(folder / str(index))
         if found:
             _check_series(model, found)
