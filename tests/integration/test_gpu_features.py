@@ -31,12 +31,12 @@ SPECULATION = {
     "mtp": {},
 }
 TRITON, MARLIN = ["--moe-backend", "triton"], ["--moe-backend", "marlin"]
-# gpt-oss's own reasoning parser needs tokens that the seeded tokenizer lacks.
+# In vLLM 0.26, gpt-oss's own reasoning parser needs tokens that the seeded tokenizer lacks.
 NO_HARMONY = [
     "--reasoning-parser",
     "granite",
     "--structured-outputs-config.enable_in_reasoning=true",
-]
+] * OLDER_VLLM
 # case: (its maker in variants.py with that one's arguments, flags for both, flags for plain vLLM)
 QUANTISED = {
     "fp8_block": (["fp8", "block"], [], TRITON),

@@ -12,7 +12,6 @@ from tests.integration import variants
 from tests.integration.oracle import transformers_traces
 from tests.integration.servers import SMALL, Servers
 from tests.integration.test_gpu_features import FLAGS, NO_HARMONY
-from tests.integration.test_resident import assert_kinds_moved
 from tests.integration.test_speculation import drafted_and_accepted, speculation
 from tests.quantised import checkpoints
 from tests.quantised.writers import LAYOUTS
@@ -44,6 +43,13 @@ def assert_matches(servers, twin, dtype="float32"):
     return served
 
 
+def assert_picks_were_shared(servers, room):
+    """Whether some are fetched depends on measured rates."""
+    (entry,) = servers.status().of("attention")
+    assert bool(entry["resident_picks"]) == (room != "0")
+    assert bool(entry["sent_picks"]) == (room != "100%")
+
+
 @pytest.mark.parametrize(
     ("layout", "room"),
     [*QUICK, *(pytest.param(*case, marks=pytest.mark.slow) for case in ALL if case not in QUICK)],
@@ -53,7 +59,7 @@ def test_a_cpu_answers_like_the_twin_and_unlike_one_with_a_wrong_scale(tmp_path,
     with Servers() as servers:
         servers.afd_serve(model, "--resident-experts", room, *SMALL, *flags_for(layout))
         served = assert_matches(servers, twin)
-        assert_kinds_moved(servers, room)
+        assert_picks_were_shared(servers, room)
     for layer in range(len(checkpoints.MIXED) if layout == "compressed_mixed" else 1):
         wrong = checkpoints.with_a_wrong_scale(twin, layer, tmp_path / f"wrong{layer}")
         result = parity.compare(transformers_traces(wrong, served), served, "float32")
@@ -114,9 +120,13 @@ def test_a_quantised_mtp_layer_drafts_as_its_twin_does(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-def test_sixteen_bit_rows(tmp_path, dtype):
-    model, twin = checkpoints.make("awq", tmp_path)
+@pytest.mark.parametrize(
+    ("kind", "dtype"), [("model", "float16"), ("model", "bfloat16"), ("twin", "bfloat16")]
+)
+def test_sixteen_bit_rows(tmp_path, kind, dtype):
+    """In 16 bits, unquantised experts load straight into the host copy too."""
+    twins = checkpoints.make("awq", tmp_path)
+    model, twin = getattr(twins, kind), twins.twin
     with Servers() as servers:
         servers.afd_serve(model, "--resident-experts", "20%", *SMALL, "--dtype", dtype)
         assert_matches(servers, twin, dtype)
@@ -146,4 +156,4 @@ def test_a_gpu_answers_like_the_twin(tmp_path, layout, room):
         memory = ["--ffn-devices", "cpu", "--resident-experts", room]
         servers.afd_serve(model, *memory, *FLAGS, *flags_for(layout))
         assert_matches(servers, twin, "bfloat16")
-        assert_kinds_moved(servers, room)
+        assert_picks_were_shared(servers, room)
