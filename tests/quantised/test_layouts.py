@@ -54,6 +54,26 @@ def test_packed_words_may_be_part_empty(tmp_path):
     assert_reads(tmp_path, writer(drawn(21, 45)), settings)
 
 
+@pytest.mark.parametrize(
+    ("word", "settings", "zeros"),
+    [
+        (0x77777777, {"sym": True}, [8] * 8),
+        (0x88888888, {"sym": True, "dynamic": {"-:.*attn.*": {}}}, [8] * 8),
+        (0x88888880 - 0x11111111, {"sym": False}, [0] + [8] * 7),
+        (0x76543210, {"sym": True, "dynamic": {"+:.*": {"sym": False}}}, [*range(1, 9)]),
+        (0x76543210, {"sym": False, "checkpoint_format": "gptq_v2"}, [*range(8)]),
+    ],
+)
+def test_gptqs_zero_points(tmp_path, word, settings, zeros):
+    stored = {
+        "qweight": torch.zeros(16, 8, dtype=torch.int32),
+        "qzeros": torch.tensor([[word]]).int(),
+        "scales": torch.ones(1, 8),
+    }
+    values = -torch.tensor(zeros).float()[:, None].expand(8, 128)
+    assert_reads(tmp_path, (stored, values), LAYOUTS["gptq"][1] | settings)
+
+
 def test_a_group_size_of_minus_one_means_whole_rows(tmp_path):
     settings = LAYOUTS["gptq"][1] | {"group_size": -1}
     assert_reads(tmp_path, writers.gptq(drawn(32, 200), group=200), settings)

@@ -79,10 +79,10 @@ def awq(weight, group=128):
 def gptq(weight, group=128, symmetric=True, shuffled=False, version=1, bits=4):
     groups = column_groups(weight.shape[1], group, shuffled)
     codes, scales, zeros, values = _integers(weight, groups, symmetric, bits)
-    stored = (zeros.T - int(version == 1)) % 2**bits
+    ones = quant_utils.pack_cols(torch.ones_like(zeros.T), bits, *zeros.T.shape)
     return {
         "qweight": quant_utils.gptq_pack(codes.T, bits, *codes.T.shape),
-        "qzeros": quant_utils.pack_cols(stored, bits, *stored.shape),
+        "qzeros": quant_utils.pack_cols(zeros.T, bits, *zeros.T.shape) - ones * (version == 1),
         "scales": scales.T,
         "g_idx": groups,
         "bias": torch.zeros(len(weight), dtype=torch.float16),

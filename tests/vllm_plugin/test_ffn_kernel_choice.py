@@ -97,20 +97,22 @@ def test_a_kernel_that_routes_is_passed_over():
     assert moe.moe_backend == "marlin"
 
 
-@pytest.mark.parametrize("on_gpu", [True, False])
-def test_only_an_ffn_rank_on_a_gpu_takes_the_flags_that_attention_layers_need(on_gpu):
+@pytest.mark.parametrize(("on_gpu", "sparse"), [(True, True), (True, False), (False, True)])
+def test_only_sparse_attention_on_a_gpu_takes_the_attention_ranks_flags(on_gpu, sparse):
     support = SimpleNamespace(has_vllm_experts=on_gpu)
     flags = ["model", "--kv-cache-dtype", "fp8", "--attention-backend", "FLASHMLA_SPARSE"]
+    text = SimpleNamespace(index_topk=512) if sparse else SimpleNamespace()
+
+    def create(args):
+        return mock.Mock(args=args, model_config=mock.Mock(hf_text_config=text))
+
     with (
-        mock.patch.object(engine, "support_for", lambda: support),
+        mock.patch.multiple(engine, support_for=lambda: support, check_model=mock.Mock()),
         mock.patch.object(engine.AsyncEngineArgs, "__post_init__"),
-        mock.patch.object(engine.AsyncEngineArgs, "create_engine_config", autospec=True) as create,
+        mock.patch.object(engine.AsyncEngineArgs, "create_engine_config", create),
     ):
-        create.side_effect = LookupError("far enough")
-        with pytest.raises(ConfigError, match="far enough"):
-            engine.ffn_config(flags, 1)
-    (args,) = create.call_args.args
-    expected = ("fp8", "FLASHMLA_SPARSE") if on_gpu else ("auto", None)
+        args = engine.ffn_config(flags, 1).args
+    expected = ("fp8", "FLASHMLA_SPARSE") if on_gpu and sparse else ("auto", None)
     assert (args.kv_cache_dtype, args.attention_backend) == expected
 
 

@@ -36,7 +36,8 @@ from afdserve.vllm_plugin.ffn.banks import bank_of, load_host_copy
 from afdserve.vllm_plugin.ffn.loading import ShardLoader
 
 ATTENTION_ARGUMENTS = ("kv_cache_dtype", "attention_backend", "attention_config")
-"""An FFN rank on a GPU builds the attention layers too, and some models cannot without these."""
+"""An FFN rank on a GPU builds the attention layers too, and sparse ones may need these. Other
+models do not get them, since they were chosen for the attention ranks' cards."""
 
 
 class _Parser(FlexibleArgumentParser):
@@ -51,11 +52,13 @@ def ffn_config(arguments: list[str], shards: int) -> VllmConfig:
     given = AsyncEngineArgs.from_cli_args(parsed)
     refuse_choices(vars(parsed))
     fields = for_ffn_rank(vars(given))
-    if support_for().has_vllm_experts:
-        fields |= {name: getattr(given, name) for name in ATTENTION_ARGUMENTS}
-    args = AsyncEngineArgs(**fields, enforce_eager=True, max_num_batched_tokens=MAX_BATCH_TOKENS)
-    with validating(args.model):
-        vllm_config = args.create_engine_config()
+    fields |= {"enforce_eager": True, "max_num_batched_tokens": MAX_BATCH_TOKENS}
+    with validating(given.model):
+        vllm_config = AsyncEngineArgs(**fields).create_engine_config()
+        is_sparse = hasattr(vllm_config.model_config.hf_text_config, "index_topk")
+        if is_sparse and support_for().has_vllm_experts:
+            fields |= {name: getattr(given, name) for name in ATTENTION_ARGUMENTS}
+            vllm_config = AsyncEngineArgs(**fields).create_engine_config()
         check_model(vllm_config, shards)
         # Added after validation, since this rank's platform need not be able to speculate.
         for key in ("draft_tensor_parallel_size", "draft-tensor-parallel-size"):

@@ -3,6 +3,7 @@
 Every layout fills a word or a byte from its lowest bits.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 
@@ -11,6 +12,7 @@ import torch
 from afdserve.exchange.control.fingerprint import FileTensor
 from afdserve.experts.manifest import Kind
 from afdserve.experts.quantised import Quantised
+from afdserve.logs import log
 from afdserve.vllm_plugin.quantised.matrices import FLOATS, Matrices, expect, faulty, read
 from afdserve.vllm_plugin.quantised.scheme import MXFP4_GROUP, NVFP4_GROUP, Scheme
 
@@ -64,6 +66,19 @@ def _column_groups(order: FileTensor, groups: torch.Tensor, count: int) -> torch
     return groups.long()
 
 
+def _middle(scales: torch.Tensor, bits: int) -> torch.Tensor | None:
+    """The zero points of symmetric integers, which 4 bits need not state."""
+    return None if bits == 4 else torch.full_like(scales, 128, dtype=torch.uint8)
+
+
+@functools.cache
+def _warn_of_borrowing() -> None:
+    log.warning(
+        "This GPTQ checkpoint has zero points of 0, which its writers store in different ways. "
+        "Their neighbours may be read one step off. The format gptq_v2 has no such doubt."
+    )
+
+
 class Scaled(Matrices):
     """FP8, or a dense layer's 8-bit integers, with a scale for the matrix, a row or a block."""
 
@@ -83,8 +98,7 @@ class Scaled(Matrices):
         codes = self._read(self.main, index).view(torch.uint8)
         scales = self._read(self._scales, index).float().view(self._counts)
         if self.main.dtype == "I8":
-            zeros = torch.full_like(scales, 128, dtype=torch.uint8)
-            return Quantised("int4", codes ^ 128, scales, self._block, zeros)
+            return Quantised("int4", codes ^ 128, scales, self._block, _middle(scales, 8))
         return Quantised("fp8", codes, scales, self._block)
 
 
@@ -133,20 +147,27 @@ class Gptq(Matrices):
         self._block = _block(self._scales, (rows, groups), self.shape, scheme)
 
     def quantised(self, index: int) -> Quantised:
-        (rows, columns), settings = self.shape, self._scheme.settings
+        columns, settings = self.shape[1], self._scheme.settings
         codes, scales = _unpacked(read(self.main).T, self.bits)[:, :columns], read(self._scales).T
-        zeros = groups = None
-        if not settings.get("sym", True) or settings.get("dynamic") or self.bits != 4:
-            # The first version stores each zero point less one, so 0 wraps round to the largest.
-            less_one = self._scheme.gptq_format != "gptq_v2"
-            zeros = (_unpacked(read(self._zeros), self.bits).T[:rows] + less_one) & (
-                2**self.bits - 1
-            )
+        groups = None
         if self._order:
             groups = _column_groups(self._order, read(self._order).flatten(), scales.shape[1])
             in_order = groups.equal(torch.arange(columns) // self._block[1])
             groups = None if in_order and not settings.get("desc_act") else groups
+        zeros = self._zero_points(scales)
         return Quantised("int4", codes, scales, self._block, zeros, column_groups=groups)
+
+    def _zero_points(self, scales: torch.Tensor) -> torch.Tensor | None:
+        settings = self._scheme.settings
+        if all(x.get("sym", True) for x in (settings, *(settings.get("dynamic") or {}).values())):
+            return _middle(scales, self.bits)  # Writers differ in what they then store.
+        words = read(self._zeros)
+        if self._scheme.gptq_format != "gptq_v2":
+            # Each is stored less one. That was taken from whole words, so a 0 borrowed.
+            if (_unpacked(words, self.bits) == 2**self.bits - 1).any():
+                _warn_of_borrowing()
+            words += 0x11111111 if self.bits == 4 else 0x01010101
+        return _unpacked(words, self.bits).T[: len(scales)]
 
 
 class PackedIntegers(Matrices):
@@ -181,7 +202,7 @@ class PackedIntegers(Matrices):
         (rows, columns), middle = self.shape[-2:], 2 ** (self.bits - 1)
         codes = _unpacked(self._read(self.main, index), self.bits)[:, :columns]
         scales = self._read(self._scales, index).view(self._counts)
-        zeros = None if self.bits == 4 else torch.full_like(scales, middle, dtype=torch.uint8)
+        zeros = _middle(scales, self.bits)
         if self._zeros and self._zeros.dtype == "I8":
             zeros = (self._read(self._zeros, index).int() + middle).byte().view_as(scales)
         elif self._zeros:
