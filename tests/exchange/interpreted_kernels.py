@@ -102,7 +102,10 @@ def check_skipped_shards(executors, lane):
     sliced = InterpretedLane()
     sliced.context.owners[:, 1:] = NOBODY
     sliced.send(0, (hidden, ids, weights), range(3))
-    assert sliced.picks(3).tolist() == [[0, NOBODY, NOBODY]] * 3 and sliced.sent_picks == 3
+    assert (
+        sliced.picks(3).tolist() == [[HELD[0].index(0), NOBODY, NOBODY]] * 3
+        and sliced.sent_picks == 3
+    )
 
     # Owners beyond the first 32, in one half of a split step.
     held = [()] * 70

@@ -105,7 +105,7 @@ def _checkpoint(vllm_config: VllmConfig, layers: list[Layer]) -> str:
 
 
 def _quantisation(config: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, object]]:
-    targets = config.get("targets") or ()
+    targets = config.get("targets") or []
     if len(targets) == 1 and str(targets[0]).endswith("Attention"):
         return  # On a GPU, vLLM removes such a group from the config.
     for key, value in config.items():

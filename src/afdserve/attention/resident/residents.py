@@ -78,7 +78,8 @@ def _seconds_to_fetch(layers: list[ExpertWeights], backend: Backend) -> float:
         start = backend.mark_time()
         copy_experts(layer, slice(first, first + count), target, slice(None))
         spans.append((start, backend.mark_time()))
-    return statistics.median(backend.seconds_between(*span) for span in spans) / count
+    # The best round, as for the cores: a busy start says nothing about serving.
+    return min(backend.seconds_between(*span) for span in spans) / count
 
 
 def _open_cache(
