@@ -50,6 +50,7 @@ except ConfigError as error:
     print("outcome", json.dumps(["nested op", str(error)]))
 """
 AFD = {"additional_config": {"afd": {}}}
+NO_WINDOW = {"sliding_window": None}
 BY_LAYER = {"kv_connector": "ExampleConnector", "kv_role": "kv_both"}
 CASES = {
     "plain": ({"data_parallel_size": 2}, "cpu.worker.PortableCpuWorker True"),
@@ -86,7 +87,7 @@ CASES = {
         ":PortableCpuWorker True",
     ),
     "micro-batches and a KV connector": (
-        {**AFD, "enable_dbo": True, "kv_transfer_config": BY_LAYER},
+        {**AFD, "enable_dbo": True, "kv_transfer_config": BY_LAYER, "hf_overrides": NO_WINDOW},
         "any KV connector but NixlConnector",
     ),
 }

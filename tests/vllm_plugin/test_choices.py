@@ -16,6 +16,7 @@ from afdserve.errors import ConfigError
 from afdserve.vllm_plugin import choices
 from afdserve.vllm_plugin.choices import passed, refused
 from afdserve.vllm_plugin.compat import moved
+from afdserve.vllm_plugin.devices import support_for
 
 BY_VALUE = ("convert", "distributed_executor_backend", "model_impl", "runner")
 CHOOSES_CODE = (
@@ -67,7 +68,7 @@ def test_the_defaults_pass(parser):
         ("-pp 2", "--pipeline-parallel-size above 1 cannot"),
         ("--load_format=tensorizer", "--load-format tensorizer cannot"),
         ("--distributed-executor-backend external_launcher", "torchrun"),
-        ("--cpu-offload-gb 0.5", "--resident-experts"),
+        ("--grpc", "Use `vllm serve`"),
         ('--kernel-config {"monokernel":true}', "--monokernel cannot"),
         ("--kernel-config.monokernel true", "--monokernel cannot"),
         ("--kernel-config {monokernel}", "must be JSON"),
@@ -88,14 +89,42 @@ def test_what_is_off_is_passed_on(line):
     assert choices.refuse_flags(line.split()) is None
 
 
-@pytest.mark.parametrize(("value", "is_refused"), [("1", True), ("0", False), ("auto", False)])
-def test_a_variable_is_refused_only_when_it_is_on(monkeypatch, value, is_refused):
-    monkeypatch.setenv("VLLM_USE_RUST_FRONTEND", value)
-    if is_refused:
-        with pytest.raises(ConfigError, match=r"^VLLM_USE_RUST_FRONTEND cannot"):
-            choices.refuse_flags([])
-    else:
-        choices.refuse_flags([])
+@pytest.mark.parametrize(
+    ("given", "variable", "says"),
+    [
+        ({"grpc": True}, "0", ["With --grpc"]),
+        ({"load_format": "npcache"}, "0", ["With --load-format npcache"]),
+        ({}, "1", ["With VLLM_BATCH_INVARIANT"]),
+        ({"grpc": False, "load_format": "hf"}, "0", []),
+    ],
+)
+def test_a_doubtful_choice_passes_with_one_warning(monkeypatch, given, variable, says):
+    seen = []
+    monkeypatch.setattr(choices.log, "warning", lambda text, *values: seen.append(text % values))
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", variable)
+    choices._warn.cache_clear()
+    for _ in range(2):
+        choices.refuse_choices(given)
+        choices.warn_of_choices(given)
+    assert [text.split(",")[0] for text in seen] == says
+
+
+@pytest.mark.parametrize(
+    "line", ["-dpb ray", "--distributed-executor-backend external_launcher", "--grpc"]
+)
+def test_an_ffn_host_needs_nothing_for_an_engines_flags(monkeypatch, line):
+    monkeypatch.setattr(choices, "find_spec", lambda name: None)
+    choices.refuse_flags(line.split(), runs_engine=False)
+    with pytest.raises(ConfigError):
+        choices.refuse_flags(line.split())
+
+
+@pytest.mark.parametrize("names", [[], ["experts"], ["self_attn", "mlp"], ["experts.w2_weight"]])
+def test_only_weights_other_than_the_experts_may_be_offloaded(names):
+    check, others = support_for("cuda").check_offloading, {"self_attn", "mlp.shared_experts"}
+    check(AsyncEngineArgs(cpu_offload_gb=1, cpu_offload_params=others))
+    with pytest.raises(ConfigError, match="cannot offload the experts"):
+        check(AsyncEngineArgs(cpu_offload_gb=1, cpu_offload_params=set(names)))
 
 
 def test_a_missing_package_is_named(monkeypatch):

@@ -119,8 +119,10 @@ class Overwriting(torch.nn.Module):
 
     def __init__(self, switch):
         super().__init__()
-        self.router = object.__new__(ZeroExpertRouter)
-        self.router._zero_expert_output = None
+        self.router = ZeroExpertRouter(
+            top_k=1, global_num_experts=2, e_score_correction_bias=torch.zeros(3),
+            num_logical_experts=2, zero_expert_type="identity",
+        )  # fmt: skip
         self.topk_indices_buffer, self.switch = torch.zeros(16), switch
 
     def forward(self, positions):

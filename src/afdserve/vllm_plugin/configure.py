@@ -14,7 +14,7 @@ from afdserve.errors import ConfigError
 from afdserve.exchange.control.messages import SERVER_ID
 from afdserve.logs import log
 from afdserve.placement import shard_experts
-from afdserve.vllm_plugin.choices import refuse_choices
+from afdserve.vllm_plugin.choices import refuse_choices, warn_of_choices
 from afdserve.vllm_plugin.compat import data_parallel, front_end, is_tested, moved, sleep
 from afdserve.vllm_plugin.devices import DeviceSupport, support_for
 
@@ -54,6 +54,7 @@ def adjust_arguments(args: Any, config: AfdConfig) -> None:
     if config.role != "attention":
         raise ConfigError('The role "ffn" runs no engine. Start it with `vllm serve` or `afd ffn`.')
     refuse_choices(vars(args))
+    warn_of_choices(vars(args))
     os.environ.update(bus_order())
     check_devices(config.attention_devices, find_accelerators())
     for note in config.notes:
@@ -64,6 +65,7 @@ def adjust_arguments(args: Any, config: AfdConfig) -> None:
         settings["enable_dbo"], args.enable_dbo = True, False
     args.additional_config = {**args.additional_config, "afd": settings}
     support_for().adjust_arguments(args, config)
+    support_for().check_offloading(args)
     if config.resident_layers != ALL_LAYERS:  # Which runs on whichever runner plain vLLM would.
         moved.choose_runner(args, splits_steps=bool(settings.get("enable_dbo")))
     # The FFN ranks are the expert parallelism; here it would only switch on sequence parallelism.

@@ -4,6 +4,7 @@ A choice goes by the name of its field, such as `load_format`, or by that of its
 """
 
 import difflib
+import functools
 import json
 import os
 import re
@@ -12,6 +13,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from afdserve.errors import ConfigError
+from afdserve.logs import log
 from afdserve.vllm_plugin.choices import passed, refused
 from afdserve.vllm_plugin.command_lines import SETTING_FLAGS
 from afdserve.vllm_plugin.compat import is_tested
@@ -31,7 +33,7 @@ def classified() -> list[str]:
     """Every choice that has a class, as `name` or `name=value`."""
     texts = *passed.WORKS.values(), passed.UNTRIED, *passed.NO_CONCERN.values()
     values = [f"{name}={value}" for name, each in refused.VALUES.items() for value in each]
-    return [*" ".join(texts).split(), *refused.SWITCHES, *refused.SIZES, *values]
+    return [*" ".join(texts).split(), *refused.SWITCHES, *refused.SIZES, *values, *refused.WARNINGS]
 
 
 def for_ffn_rank(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -48,14 +50,29 @@ def _spelt(name: str) -> str:
     return name if name.isupper() else "--" + name.replace("_", "-")
 
 
-def refuse_choices(given: Mapping[str, Any]) -> None:
+@functools.cache
+def _warn(choice: str) -> None:
+    name, _, value = choice.partition("=")
+    log.warning("With %s, %s.", f"{_spelt(name)} {value}".strip(), refused.WARNINGS[choice])
+
+
+def warn_of_choices(given: Mapping[str, Any]) -> None:
+    for name, value in {**os.environ, **given}.items():
+        for choice in {name, f"{name}={value}"} & refused.WARNINGS.keys():
+            if str(value).lower() not in OFF:
+                _warn(choice)
+
+
+def refuse_choices(given: Mapping[str, Any], *, runs_engine: bool = True) -> None:
     """Check the fields of vLLM's arguments, and this process's environment."""
+    packages = refused.PACKAGES | (refused.ENGINE_PACKAGES if runs_engine else {})
     chosen = {**os.environ, **given}
     for name in NESTED:
         inner = getattr(given.get(name), "__dict__", given.get(name))
         if isinstance(inner, dict):
             chosen |= {key: value for key, value in inner.items() if value}
-    if chosen.get("distributed_executor_backend") == "external_launcher" and "RANK" not in chosen:
+    launched_outside = chosen.get("distributed_executor_backend") == "external_launcher"
+    if runs_engine and launched_outside and "RANK" not in chosen:
         raise ConfigError("The external_launcher executor needs RANK. Start it with torchrun.")
     for name, value in chosen.items():
         word = str(value).lower()
@@ -65,7 +82,7 @@ def refuse_choices(given: Mapping[str, Any]) -> None:
             choice, reason = " above 1", refused.SIZES[name]
         elif word in refused.VALUES.get(name, ()):
             choice, reason = f" {word}", refused.VALUES[name][word]
-        elif (package := refused.PACKAGES.get((name, word))) and not find_spec(package):
+        elif (package := packages.get((name, word))) and not find_spec(package):
             raise ConfigError(f"{_spelt(name)} {word} needs the package {package}. Install it.")
         else:
             continue
@@ -107,8 +124,11 @@ def _refuse_misspelt(arguments: Sequence[str]) -> None:
                 raise ConfigError(f"There is no flag {flag} (did you mean {nearest}?).")
 
 
-def refuse_flags(arguments: Sequence[str]) -> None:
+def refuse_flags(arguments: Sequence[str], *, runs_engine: bool = True) -> None:
     """Check the flags that are meant for `vllm serve`, before any rank starts."""
     if is_tested():
         _refuse_misspelt(arguments)
-    refuse_choices(_fields(arguments))
+    fields = _fields(arguments)
+    refuse_choices(fields, runs_engine=runs_engine)
+    if runs_engine and fields.get("grpc") == "true":
+        raise ConfigError("afd serve needs HTTP, which --grpc replaces. Use `vllm serve` for it.")

@@ -59,7 +59,8 @@ UNTRIED = """
     distributed_executor_backend=external_launcher distributed_executor_backend=ray
     enable_cumem_allocator engram_config hf_token load_format=fastsafetensors
     load_format=instanttensor numa_bind numa_bind_cpus numa_bind_nodes quantization_config
-    spec_method spec_model spec_tokens VLLM_B12X_MOE_FP4_FORCE_A16
+    spec_method spec_model spec_tokens cpu_offload_gb offload_group_size VLLM_DP_SIZE
+    VLLM_KIMI_K3_HYBRID_EP_MOE VLLM_B12X_MOE_FP4_FORCE_A16
     VLLM_COHERE2_ATTN_MOE_DUAL_STREAM_TOKEN_THRESHOLD VLLM_DISABLED_KERNELS
     VLLM_FLASHINFER_CUTEDSL_MOE_LOCALIZE_FREE_FULL_WEIGHTS
     VLLM_FLASHINFER_CUTEDSL_MOE_LOCALIZE_MEMSET_OVERLAP VLLM_HUMMING_INPUT_QUANT_CONFIG

@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from afdserve.config import from_additional_config
 from afdserve.errors import AfdError, report
-from afdserve.vllm_plugin.choices import refuse_choices
+from afdserve.vllm_plugin.choices import refuse_choices, warn_of_choices
 from afdserve.vllm_plugin.compat import wrap
 
 
@@ -19,13 +19,15 @@ def _serve(original: Callable[[argparse.Namespace], None], args: argparse.Namesp
     try:
         config = from_additional_config(args.additional_config)
         if config is not None:
-            refuse_choices(vars(args))  # Some of the server's own never reach an engine.
+            refuse_choices(vars(args), runs_engine=config.role != "ffn")
         if config is not None and config.role == "ffn":
             from afdserve.vllm_plugin.command_lines import ffn_host_command
 
             command = ffn_host_command(args, config, sys.argv[sys.argv.index("serve") + 1 :])
             sys.stdout.flush()
             os.execv(command[0], command)
+        if config is not None:
+            warn_of_choices(vars(args))  # The server's own flags never reach an engine.
         original(args)
     except AfdError as error:
         raise SystemExit(report(error)) from None

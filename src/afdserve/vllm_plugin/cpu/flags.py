@@ -10,6 +10,7 @@ def refuse_gpu_flags(args: Any) -> None:
     wanted = {
         f"--load-format {args.load_format}": args.load_format in STRAIGHT_TO_GPU,
         "--kv-offloading-size": args.kv_offloading_size,
+        "--offload-group-size": args.offload_group_size,
         "--use-replayssm": getattr(args, "use_replayssm", False),
     }
     for flag, given in wanted.items():

@@ -28,6 +28,9 @@ class DeviceSupport(ABC):
     def adjust_arguments(self, args: Any, config: AfdConfig) -> None:
         """An attention server's `EngineArgs`, before vLLM validates them."""
 
+    def check_offloading(self, args: Any) -> None:  # noqa: B027
+        """Where vLLM can offload weights to the host."""
+
     def adjust_config(self, vllm_config: VllmConfig, config: AfdConfig) -> None:  # noqa: B027
         """After vLLM validated."""
 
