@@ -33,7 +33,7 @@ def run(args: argparse.Namespace, flags: list[str]) -> int:
         (device,) = [None] if args.device is None else parse_devices(args.device)
     except ValueError:
         raise ConfigError(f"--device takes one index or cpu, not {args.device!r}.") from None
-    refuse_flags(flags)
+    refuse_flags(flags, runs_engine=False)
     settings = read_settings(args)[0]
     config = parse_config({**settings, "num_ffn_ranks": parse_config(settings).shards()})
     run_ffn_rank(config, args.rank, device, args.http_port, [args.model, *flags])

@@ -69,7 +69,7 @@ def run(args: argparse.Namespace, flags: list[str]) -> int:
     from afdserve.launch.serve import serve
     from afdserve.plan.memory import divide_memory
 
-    refuse_flags(flags)
+    refuse_flags(flags, runs_engine=args.attention != 0)
     settings, others = read_settings(args)
     if args.attention != 0:
         _refuse_overridden(flags)

@@ -50,7 +50,7 @@ def ffn_config(arguments: list[str], shards: int) -> VllmConfig:
     parsed = moved.serve_parser(_Parser(prog="afd ffn")).parse_args(arguments)
     parsed.model = parsed.model_tag or parsed.model
     given = AsyncEngineArgs.from_cli_args(parsed)
-    refuse_choices(vars(parsed))
+    refuse_choices(vars(parsed), runs_engine=False)
     fields = for_ffn_rank(vars(given))
     fields |= {"enforce_eager": True, "max_num_batched_tokens": MAX_BATCH_TOKENS}
     with validating(given.model):
