@@ -79,9 +79,14 @@ def test_resident_layers_are_computed_where_they_are_and_counted_once(
     assert sum(counted.values()) == picks
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("room", "flags"), [("20%", ["--attention", 2, *DBO]), ("20%", ["-tp", 2]), ("100%", [])]
+    ("room", "flags"),
+    [
+        ("20%", ["--attention", 2, *DBO]),
+        ("100%", ["-tp", 2, *DBO]),
+        pytest.param("20%", ["-tp", 2], marks=pytest.mark.slow),
+        pytest.param("0", ["--attention", 4, "-tp", 2, *DBO], marks=pytest.mark.slow),
+    ],
 )
 def test_granite_answers_like_transformers(room, flags):
     with Servers() as servers:

@@ -10,6 +10,8 @@ from vllm.model_executor.model_loader import get_model_loader
 from vllm.model_executor.model_loader.utils import initialize_model
 from vllm.utils.torch_utils import set_default_torch_dtype
 
+from afdserve.backends import backend_of
+from afdserve.backends.cpu import host
 from afdserve.errors import AfdError, ConfigError
 from afdserve.experts.packing import Allocate
 from afdserve.logs import log
@@ -50,6 +52,21 @@ def _load(
         _load(vllm_config, config, model, shards)
 
 
+def _build(vllm_config: VllmConfig, device: torch.device) -> torch.nn.Module:
+    try:
+        model: torch.nn.Module = initialize_model(vllm_config)
+    except (AssertionError, AttributeError, NotImplementedError) as error:
+        if backend_of(device) is not host():
+            raise
+        log.debug("vLLM's traceback:", exc_info=True)
+        raise ConfigError(
+            f"vLLM cannot build {vllm_config.model_config.architecture} on a CPU "
+            f"({briefly(error)}), so host memory cannot hold its experts. Name a GPU with "
+            "--ffn-devices."
+        ) from None
+    return model
+
+
 class ShardLoader:
     """Construction builds the model, and reads no weight."""
 
@@ -69,7 +86,7 @@ class ShardLoader:
             ShardExperts, vllm_config.model_config, resident_layers, RemoteExperts
         )
         with set_default_torch_dtype(vllm_config.model_config.dtype), torch.device("meta"):
-            self._models = [(vllm_config.model_config, initialize_model(vllm_config))]
+            self._models = [(vllm_config.model_config, _build(vllm_config, device))]
             if draft := served_draft(vllm_config):
                 drafter = initialize_model(vllm_config, model_config=draft)
                 self._models += [(draft, drafter)] * has_experts(drafter)
