@@ -2,6 +2,7 @@
 
 import socket
 import threading
+import time
 from concurrent.futures import Future
 
 from afdserve.errors import Refused
@@ -13,6 +14,9 @@ from afdserve.experts.host_copy import HostCopy
 from afdserve.experts.timing import seconds_for_an_expert
 from afdserve.ffn.loop import DEVICE_TIMEOUT_S, Loop
 
+OFFER_WAIT_S = 1.0
+"""Attention ranks dial a lost FFN rank several times in this long."""
+
 
 class Sharing:
     """Connections' threads call `lend` and `receive`; the rank's own thread the rest."""
@@ -22,7 +26,8 @@ class Sharing:
         """What the rank computes from. Set it before serving."""
         self._offers: dict[Identity, HostCopy] | None = {}
         self._costs: Future[tuple[float, float]] | None = None
-        self._lock = threading.Lock()
+        self._lock, self._offered = threading.Lock(), threading.Event()
+        self._offers_due = time.monotonic() + OFFER_WAIT_S
 
     def receive(self, channel: Channel, identity: Identity) -> None:
         """While the rank starts, an attention rank may offer the copy that its predecessor made."""
@@ -32,6 +37,11 @@ class Sharing:
         with self._lock:
             if self._offers is not None and identity not in self._offers:
                 self._offers[identity] = HostCopy(offer.manifest, channel.descriptors(1)[0])
+        self._offered.set()
+
+    def await_offer(self) -> None:
+        """For a rank that got to loading before any attention rank can have dialled it."""
+        self._offered.wait(self._offers_due - time.monotonic())
 
     def take_over(self, identity: Identity | None) -> HostCopy | None:
         """The offered copy of these experts. Any other is let go, and no more are taken."""

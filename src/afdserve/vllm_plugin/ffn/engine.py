@@ -76,6 +76,8 @@ def _load_banks(loader: ShardLoader, rank: FfnRank, device: torch.device) -> lis
     wanted = room.is_given or (room.is_auto and forced_cpu() == KEEP_DTYPE)
     on_host = backend_of(device) is host()
     lends = wanted and rank.shards == 1 and on_host
+    if lends:
+        sharing.await_offer()
     if copy := sharing.take_over(loader.identity if lends else None):
         log.info("Took over the experts that an attention rank kept in host memory")
     else:
