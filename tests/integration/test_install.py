@@ -12,6 +12,7 @@ import pytest
 
 from afdserve import __version__
 from tests.integration.servers import SMALL, Servers
+from tests.integration.test_serve import GRANITE
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 ROOT = Path(__file__).parents[2]
@@ -46,13 +47,13 @@ def test_the_wheel_holds_every_source_file_and_nothing_else(clone, wheel):
 
 @pytest.mark.parametrize("origin", ["wheel", "git"])
 @pytest.mark.engine
-def test_an_installed_afd_serves(origin, clone, wheel, checkpoint, tmp_path, monkeypatch):
-    model, venv = checkpoint("granite_moe"), tmp_path / "venv"
+def test_an_unpinned_install_serves(origin, clone, wheel, tmp_path, monkeypatch):
+    model, venv = GRANITE, tmp_path / "venv"
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("PYTHONPATH", raising=False)
     run(UV, "venv", "--quiet", "--python", sys.executable, venv)
     package = wheel if origin == "wheel" else f"git+{clone.as_uri()}"
-    run(UV, "pip", "install", "--quiet", "--python", venv, "-c", clone / "constraints.txt", package)
+    run(UV, "pip", "install", "--quiet", "--python", venv, package)
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))  # The C kernel is built anew.
     afd = venv / "bin" / "afd"
@@ -65,7 +66,7 @@ def test_an_installed_afd_serves(origin, clone, wheel, checkpoint, tmp_path, mon
         ports = ["--port", servers.port, "--afd-port", servers.afd_port]
         servers.start("afd serve", [afd, "serve", model, *ports, *SMALL])
         servers.wait(lambda: servers.logged("afd: serving"))
-        servers.assert_matches_transformers(model, [[5, 6, 7]])
+        servers.assert_matches_transformers(model, ["The capital of France is"], new_tokens=4)
         servers.assert_every_rank_worked(1, 1, "local")
     assert list(tmp_path.glob("cache/afdserve/*.so"))
     shutil.rmtree(venv)

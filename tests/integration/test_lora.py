@@ -13,6 +13,7 @@ from tests.integration.servers import SMALL, Servers
 from tests.integration.test_gpu_graphs import FLAGS
 
 pytestmark = pytest.mark.engine
+TARGETS = ["qkv_proj", "o_proj", "gate_up_proj", "down_proj"]
 LORA = ["--enable-lora", "--max-loras", 2]
 
 
@@ -31,6 +32,10 @@ def served_at_once(servers, names):
         pytest.param(["-tp", 2, "--resident-experts", "20%"], id="tensor_parallel"),
         pytest.param(["-tp", 2, "--fully-sharded-loras"], id="fully_sharded"),
         pytest.param(["--compilation-config", '{"mode": 3}'], id="compiled"),
+        pytest.param(
+            ["--max-lora-rank", 32, "--max-cpu-loras", 3, "--lora-dtype", "auto"], id="sizes"
+        ),
+        pytest.param(["--lora-target-modules", *TARGETS], id="targets"),
         pytest.param(None, id="unsplit"),
     ],
 )

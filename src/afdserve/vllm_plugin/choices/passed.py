@@ -42,10 +42,8 @@ WORKS = {
         max_num_batched_tokens model model_impl=transformers model_tag tensor_parallel_size
     """,
     "integration/test_lora.py": """
-        default_mm_loras enable_lora enable_lora_embedding_modules enable_mixed_moe_lora_format
-        enable_moe_shared_loras enable_tower_connector_lora fully_sharded_loras lora_dtype
-        lora_modules lora_split_k_reduction lora_target_modules max_cpu_loras max_expert_lora_rank
-        max_lora_cls_labels max_lora_rank max_loras specialize_active_lora
+        enable_lora fully_sharded_loras lora_dtype lora_modules lora_target_modules max_cpu_loras
+        max_lora_rank max_loras
     """,
     "integration/test_speculation.py": "speculative_config",
     "integration/test_gpu_features.py": "kv_transfer_config moe_backend quantization",
@@ -59,6 +57,9 @@ UNTRIED = """
     distributed_executor_backend=external_launcher distributed_executor_backend=ray
     enable_cumem_allocator engram_config hf_token load_format=fastsafetensors
     load_format=instanttensor numa_bind numa_bind_cpus numa_bind_nodes quantization_config
+    default_mm_loras enable_lora_embedding_modules enable_mixed_moe_lora_format
+    enable_moe_shared_loras enable_tower_connector_lora lora_split_k_reduction max_expert_lora_rank
+    max_lora_cls_labels specialize_active_lora
     spec_method spec_model spec_tokens cpu_offload_gb offload_group_size VLLM_DP_SIZE
     VLLM_KIMI_K3_HYBRID_EP_MOE VLLM_B12X_MOE_FP4_FORCE_A16
     VLLM_COHERE2_ATTN_MOE_DUAL_STREAM_TOKEN_THRESHOLD VLLM_DISABLED_KERNELS
@@ -71,7 +72,7 @@ UNTRIED = """
     VLLM_USE_DEEP_GEMM_TMA_ALIGNED_SCALES VLLM_USE_FLASHINFER_MOE_INT4 VLLM_USE_HW_AGNOSTIC
     VLLM_USE_LOCALITY_DOMAINS
 """
-"""They touch those too, but need a GPU, a cluster or an account that no test has had."""
+"""They touch those too, but no test has tried them. Most need a GPU, a cluster or an account."""
 
 NO_CONCERN = {
     "The front end and its logs": """
