@@ -92,6 +92,7 @@ def test_a_card_of_the_users_own_has_its_profiles_memory(folder, tmp_path, capsy
     ("change", "says"),
     [
         ({"version": 2}, "Upgrade afdserve"),
+        ({"version": "1"}, "has a quoted number"),
         ({"version": None}, "is not a profile of version 1"),
         ({"kind": "serve"}, "The planner takes one of attention, experts, ffn"),
         ({"shape": {}}, "missing required field"),

@@ -71,6 +71,8 @@ def read_profile(path: Path) -> Profile:
         # Windows shells redirect output as UTF-16, or with a byte-order mark.
         stored = msgspec.json.decode(data.decode(json.detect_encoding(data)))
         version = stored.get("version") if isinstance(stored, dict) else None
+        if isinstance(version, str):
+            raise ConfigError(f"{path} has a quoted number, its version. Remove the quotes. {fix}")
         if version != PROFILE_VERSION:
             newer = isinstance(version, int) and version > PROFILE_VERSION
             raise ConfigError(
