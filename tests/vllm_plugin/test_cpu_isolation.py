@@ -7,7 +7,7 @@ import torch
 from torch.testing import assert_close
 
 from afdserve.experts.cpu import CpuExperts
-from afdserve.experts.cpu import layer as cpu_layer
+from afdserve.experts.cpu.matmul import scratch
 from afdserve.experts.reference import ExpertWeights
 from afdserve.vllm_plugin.compat.cpu_platform import token_major
 from afdserve.vllm_plugin.cpu import linear_attention
@@ -125,8 +125,8 @@ def test_experts_keep_a_nan_to_its_row(dtype, tokens):
     experts = CpuExperts(ExpertWeights(up, down))
     hidden, (weights, ids) = torch.randn(tokens, 32).to(dtype), torch.rand(tokens, 6).topk(2)
     clean = experts(hidden, ids - 1, weights)
-    cpu_layer._scratch.reserve(1)
-    cpu_layer._scratch._floats.view(torch.int32).fill_(-1)  # NaN, as float32 and as bfloat16.
+    scratch.reserve(1)
+    scratch._floats.view(torch.int32).fill_(-1)  # NaN, as float32 and as bfloat16.
     hidden[::2] = weights[::2] = torch.nan
     assert_close(experts(hidden, ids - 1, weights)[1::2], clean[1::2])
 

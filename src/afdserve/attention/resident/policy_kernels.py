@@ -68,7 +68,7 @@ def _admit(  # type: ignore[no-untyped-def]
     restored = tl.load(shard_owners + victims, listed)
     tl.debug_barrier()
     tl.store(owners + victims, restored, listed)
-    tl.store(owners + first + experts, FIRST_SLOT + taken, listed)
+    tl.store(owners + first + experts, taken + FIRST_SLOT, listed)
     tl.store(holders + taken, first + experts, listed)
     tl.store(copies + 1 + position, entries, listed)
     return admitted, picks, taken

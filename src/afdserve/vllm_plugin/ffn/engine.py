@@ -6,7 +6,7 @@ import mmap
 import os
 import time
 from collections.abc import Iterator
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -34,6 +34,7 @@ from afdserve.vllm_plugin.configure import check_model
 from afdserve.vllm_plugin.devices import support_for
 from afdserve.vllm_plugin.ffn.banks import bank_of, load_host_copy
 from afdserve.vllm_plugin.ffn.loading import ShardLoader
+from afdserve.vllm_plugin.model_info import served_draft
 
 ATTENTION_ARGUMENTS = ("kv_cache_dtype", "attention_backend", "attention_config")
 """An FFN rank on a GPU builds the attention layers too, and sparse ones may need these. Other
@@ -43,6 +44,18 @@ models do not get them, since they were chosen for the attention ranks' cards.""
 class _Parser(FlexibleArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise ConfigError(f"{message}. See `afd serve --help` and `vllm serve --help`.")
+
+
+def _hide_sparse_attention(config: object) -> None:
+    """A CPU cannot build it. vLLM then builds dense attention, and skips the indexer's weights."""
+
+    def absent(_: object) -> NoReturn:
+        raise AttributeError("index_topk")
+
+    # The key may be a field of the class, whose default outlasts deleting it and which == reads.
+    kind: Any = type(type(config).__name__, (type(config),), {})
+    kind.index_topk, kind.__eq__ = property(absent), object.__eq__
+    config.__class__ = kind
 
 
 def ffn_config(arguments: list[str], shards: int) -> VllmConfig:
@@ -55,7 +68,7 @@ def ffn_config(arguments: list[str], shards: int) -> VllmConfig:
     fields |= {"enforce_eager": True, "max_num_batched_tokens": MAX_BATCH_TOKENS}
     with validating(given.model):
         vllm_config = AsyncEngineArgs(**fields).create_engine_config()
-        is_sparse = hasattr(vllm_config.model_config.hf_text_config, "index_topk")
+        is_sparse = moved.has_sparse_attention(vllm_config.model_config)
         if is_sparse and support_for().has_vllm_experts:
             fields |= {name: getattr(given, name) for name in ATTENTION_ARGUMENTS}
             vllm_config = AsyncEngineArgs(**fields).create_engine_config()
@@ -66,6 +79,9 @@ def ffn_config(arguments: list[str], shards: int) -> VllmConfig:
         vllm_config.speculative_config = given.create_speculative_config(
             vllm_config.model_config, vllm_config.parallel_config
         )
+    if is_sparse and not support_for().has_vllm_experts:
+        for model in filter(None, (vllm_config.model_config, served_draft(vllm_config))):
+            _hide_sparse_attention(model.hf_text_config)
     return vllm_config
 
 
