@@ -27,6 +27,7 @@ args, _ = parser.parse_known_args()
 afd = args.additional_config.get("afd", {})
 role, state = afd.get("role", "baseline"), Path(os.environ["FAKE_STATE"])
 served = state / f"served-{afd.get('port')}"
+published = state / f"{role}-{afd.get('port')}.json"
 stop_signals = []  # Not an Event: a handler that sets one can deadlock the thread that waits on it.
 
 
@@ -109,9 +110,9 @@ class Server(ThreadingHTTPServer):
 
 
 def publish(ranks):
-    path = state / f"{role}-{afd.get('port')}.json"
-    path.with_suffix(".new").write_text(json.dumps([entry(*rank) for rank in enumerate(ranks)]))
-    path.with_suffix(".new").replace(path)
+    draft = published.with_suffix(".new")
+    draft.write_text(json.dumps([entry(*rank) for rank in enumerate(ranks)]))
+    draft.replace(published)
 
 
 signal.signal(signal.SIGTERM, lambda number, _: stop_signals.append(number))
@@ -139,4 +140,7 @@ if faulty("kills-a-rank"):
 for rank in ranks:
     rank.terminate()
     rank.wait(5)
+# A later scenario may draw the same ports.
+for path in (served, published):
+    path.unlink(missing_ok=True)
 note("stopped")

@@ -101,7 +101,7 @@ def test_a_kernel_that_routes_is_passed_over():
 def test_only_sparse_attention_on_a_gpu_takes_the_attention_ranks_flags(on_gpu, sparse):
     support = SimpleNamespace(has_vllm_experts=on_gpu)
     flags = ["model", "--kv-cache-dtype", "fp8", "--attention-backend", "FLASHMLA_SPARSE"]
-    text = SimpleNamespace(index_topk=512) if sparse else SimpleNamespace()
+    text = type("Config", (), {"index_topk": 512} if sparse else {})()
 
     def create(args):
         return mock.Mock(args=args, model_config=mock.Mock(hf_text_config=text))
@@ -114,6 +114,7 @@ def test_only_sparse_attention_on_a_gpu_takes_the_attention_ranks_flags(on_gpu, 
         args = engine.ffn_config(flags, 1).args
     expected = ("fp8", "FLASHMLA_SPARSE") if on_gpu and sparse else ("auto", None)
     assert (args.kv_cache_dtype, args.attention_backend) == expected
+    assert hasattr(text, "index_topk") == (on_gpu and sparse)
 
 
 @pytest.mark.parametrize(("width", "ranks"), [(1536, 8), (768, 4), (768, 2)])
