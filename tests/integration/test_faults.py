@@ -151,8 +151,10 @@ def test_twenty_kills_at_random_moments_lose_no_request(checkpoint, connector):
         ffn = start_ffn(servers, model, 0, *SMALL)
         attention_only(servers, model, "--connector", connector, *SMALL)
         with Streams(servers, model) as streams:
-            for _ in range(20):
+            for number in range(20):
                 time.sleep(draw.uniform(0, 0.5))
+                if number % 2:  # How often chance finds a request there depends on the host.
+                    kill_mid_request(ffn.process.pid)
                 ffn.process.kill()
                 servers.supervisor.stop([ffn], 0)
                 ffn = start_ffn(servers, model, 0, *SMALL)
