@@ -1,17 +1,16 @@
 """A model's sizes: by its config.json, and by its safetensors headers where they are at hand."""
 
-import json
 import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from afdserve.errors import ConfigError
+from afdserve.exchange.control.fingerprint import read_header
 from afdserve.launch.weight_files import weight_files
 from afdserve.plan.keys import Keys
 from afdserve.plan.shape import Shape, describe, read_config
 
-MAX_HEADER_BYTES = 100 << 20
 NOT_SERVED = re.compile(r"vis(ion|ual)|audio|projector|(^|\.)mtp")
 
 
@@ -19,10 +18,7 @@ def _stored(files: list[Path], shape: Shape) -> tuple[float, float]:
     """Bytes of the routed experts, and of the language model's other weights."""
     routed, others = 0.0, 0.0
     for path in files:
-        with path.open("rb") as file:
-            length = min(int.from_bytes(file.read(8), "little"), MAX_HEADER_BYTES)
-            header = json.loads(file.read(length))
-        header.pop("__metadata__", None)
+        header, _ = read_header(path)
         for name, tensor in header.items():
             layer = re.search(r"layers\.(\d+)\.", name)
             if NOT_SERVED.search(name) or (layer and int(layer[1]) >= shape.layers):

@@ -10,13 +10,12 @@ import hashlib
 import json
 import os
 import re
-import struct
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from afdserve.errors import ConfigError
 from afdserve.logs import log
@@ -56,28 +55,34 @@ def _number(name: str) -> str:
     return next((word for word in name.split(".") if word.isdigit()), "")
 
 
+def read_header(path: Path) -> tuple[dict[str, Any], int]:
+    """A safetensors file's entries by name, and where their data begins."""
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        if length > min(path.stat().st_size, MAX_HEADER_BYTES):
+            raise ValueError("its header is longer than the file")
+        header = dict(json.loads(file.read(length)))
+    header.pop("__metadata__", None)
+    return header, 8 + length
+
+
 def file_tensors(path: Path) -> list[FileTensor]:
     """Any other kind of file counts as one nameless tensor."""
     size = path.stat().st_size
     if path.suffix != ".safetensors":
         return [FileTensor(path, "", str(size), [OPAQUE_FILE_PARTS, 1, 1], 0, size)]
     try:
-        with path.open("rb") as file:
-            (length,) = struct.unpack("<Q", file.read(8))
-            if length > min(size, MAX_HEADER_BYTES):
-                raise ValueError("its header is longer than the file")
-            header = dict(json.loads(file.read(length)))
-        header.pop("__metadata__", None)
+        header, data_at = read_header(path)
         tensors = []
         for name, entry in header.items():
-            begin, end = (8 + length + offset for offset in entry["data_offsets"])
+            begin, end = (data_at + offset for offset in entry["data_offsets"])
             if end > size:
                 raise ValueError(f"it ends before tensor {name}")
             tensors.append(
                 FileTensor(path, name, entry["dtype"], entry["shape"], begin, end - begin)
             )
         return tensors
-    except (ValueError, KeyError, TypeError, struct.error) as error:
+    except (ValueError, KeyError, TypeError) as error:
         raise ConfigError(
             f"{path} is not a whole safetensors file ({error}). Download it again."
         ) from None
