@@ -97,6 +97,14 @@ def test_the_engine_benchmarks_run(bench, kind, columns):
     assert all(row[column] > 0 for column in columns)
 
 
+@pytest.mark.slow
+def test_serve_times_a_prompt_longer_than_any_point(bench):
+    status, out, err = bench("serve --points 1x8 --steps 2 --prompt 400 --json --dtype float32")
+    assert status == 0, err
+    summary = json.loads(out)["summary"]
+    assert summary["split_first_token_ms"] > 0 < summary["plain_first_token_ms"]
+
+
 @pytest.mark.parametrize(
     ("line", "says"),
     [

@@ -19,10 +19,10 @@ SPARE_TOKENS = 256
 T = TypeVar("T")
 
 
-def engine_flags(args: argparse.Namespace, device: torch.device) -> list[str]:
+def engine_flags(args: argparse.Namespace, device: torch.device, prompt: int = 0) -> list[str]:
     """Seeded weights, and decode graphs without torch.compile. The user's flags override these."""
     batches = sorted({batch for batch, _ in args.points})
-    longest = max(context for _, context in args.points) + args.steps + SPARE_TOKENS
+    longest = max(prompt, *(context for _, context in args.points)) + args.steps + SPARE_TOKENS
     flags = [
         "--load-format", SEEDED_FORMAT, "--skip-tokenizer-init", "--language-model-only",
         "--max-model-len", str(longest), "--max-num-seqs", str(batches[-1]),

@@ -135,7 +135,7 @@ def run(
     def free() -> int:
         return (device_hardware(0, found).free_bytes or 0) if found.count else 0
 
-    args.points = [(batch, max(args.prompts)) for batch in args.batches]
+    args.points = [(batch, PROMPT_TOKENS) for batch in args.batches]
     held = max(max(args.prompts), max(args.batches) * (PROMPT_TOKENS + args.steps + 4 * MARGIN))
     cache = math.ceil(2 * shape.request_bytes(held + args.steps + 256))
     cap = min(args.cap, 0.9 * hardware.memory)
@@ -145,7 +145,7 @@ def run(
         "--gpu-memory-utilization", f"{cap / hardware.memory:.4f}",
         *(["--load-format", "auto"] if has_weights else []), *args.flags,
     ]  # fmt: skip
-    flags: list[object] = [*engine_flags(args, device)]
+    flags: list[object] = [*engine_flags(args, device, max(args.prompts))]
     layout = ["--ffn-devices", CPU, "--resident-experts", args.resident_experts]
     ours, plain = _race(args, cases, flags + layout, free, split=True), None
     summary: Row = {f"{name}_gb_s": rate / 1e9 for name, rate in rates.items()}

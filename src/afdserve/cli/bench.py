@@ -111,6 +111,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = kind("serve", "`afd serve` against `vllm serve`, through the API", engines=True)
     add("--points", "as BATCHxCONTEXT", type=list_of(_point), default="1x16,16x16,64x16,128x16")
     add("--steps", "timed at each point", default=32, **steps)
+    add("--prompt", "also time the first token after so many", **size)
     add(
         "--afd-flags", "for `afd serve` alone, such as --afd-flags='--ffn 2'",
         type=shlex.split, metavar="TEXT",
