@@ -6,7 +6,7 @@ import torch
 
 from afdserve.experts.packing import PackedMatrices
 from afdserve.experts.quantised import Quantised
-from afdserve.experts.reference import ExpertWeights
+from afdserve.experts.reference import UNGATED, ExpertWeights
 
 WHOLE = 1 << 20
 FORMATS = {
@@ -62,17 +62,22 @@ def pack(count, read):
     return matrices
 
 
+def up_heights(width, options):
+    return [width] if options.get("activation") == UNGATED else [width, width]
+
+
 def seeded_layer(name, experts, hidden, width, *, seed=0, biases=None, **options):
     """`biases` is their dtype."""
 
     def matrices(first, heights, columns):
         return pack(experts, lambda n: seeded_parts(first + n, heights, columns, **FORMATS[name]))
 
+    heights = up_heights(width, options)
     if biases:
         draw = torch.Generator().manual_seed(seed)
-        for key, size in (("up_bias", 2 * width), ("down_bias", hidden)):
+        for key, size in (("up_bias", sum(heights)), ("down_bias", hidden)):
             options[key] = (torch.randn(experts, size, generator=draw) / 4).to(biases)
-    up = matrices(2 * seed * experts, [width, width], hidden)
+    up = matrices(2 * seed * experts, heights, hidden)
     return ExpertWeights.packed(up, matrices((2 * seed + 1) * experts, [hidden], width), **options)
 
 

@@ -16,20 +16,19 @@ from afdserve.experts.cpu.matmul import Format
 from afdserve.experts.reference import ACTIVATIONS, ExpertWeights, reference_experts
 from afdserve.ffn.executor import EagerExecutor
 from afdserve.placement import entry
+from tests.experts.packed_cases import up_heights
 
 pytestmark = pytest.mark.usefixtures("three_threads")
 
 
 def case(tokens, hidden, width, stored, dtype=torch.float32, bias=False, **options):
-    draw = torch.Generator().manual_seed(tokens)
+    draw, lines = torch.Generator().manual_seed(tokens), sum(up_heights(width, options))
 
     def normal(*shape):
         return (torch.randn(*shape, generator=draw) * shape[-1] ** -0.5).to(stored).to(dtype)
 
-    biases = (normal(5, 2 * width), normal(5, hidden)) if bias else ()
-    layer = ExpertWeights(
-        normal(5, 2 * width, hidden), normal(5, hidden, width), *biases, **options
-    )
+    biases = (normal(5, lines), normal(5, hidden)) if bias else ()
+    layer = ExpertWeights(normal(5, lines, hidden), normal(5, hidden, width), *biases, **options)
     weights, ids = torch.rand(tokens, 7, generator=draw).topk(3)
     return layer, normal(tokens, hidden) * hidden**0.5, ids.int() - 1, weights
 
@@ -40,6 +39,31 @@ def test_the_reference_on_an_example_worked_by_hand():
         layer, torch.ones(1, 1), torch.tensor([[0, 1]]), torch.full((1, 2), 0.5)
     )
     assert out.item() == pytest.approx(0.5 * 5 * 3 * 2 / (1 + torch.e**-2))
+
+
+@pytest.mark.parametrize(
+    ("activation", "projected", "wanted"),
+    [
+        ("swiglustep", [9.0, -8.0], -49),
+        ("swiglustep", [2.0, 3.0], 6 / (1 + torch.e**-2)),
+        ("relu2_no_mul", [3.0, -2.0], [9, 0]),
+    ],
+)
+def test_activations_on_examples_worked_by_hand(activation, projected, wanted):
+    assert ACTIVATIONS[activation](torch.tensor(projected)).squeeze().tolist() == pytest.approx(
+        wanted
+    )
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_the_kernels_activations_keep_float32s_precision_at_any_size(activation):
+    up = torch.cat([torch.eye(16)] * len(up_heights(16, {"activation": activation})))
+    layer = ExpertWeights(up[None], torch.eye(16)[None], activation=activation)
+    sizes = torch.logspace(-6, 6, 32 * 16).view(32, 16)
+    request = torch.cat([sizes, -sizes]), torch.zeros(64, 1).int(), torch.ones(64, 1)
+    torch.testing.assert_close(
+        CpuExperts(layer)(*request), reference_experts(layer, *request), rtol=2e-6, atol=2e-6
+    )
 
 
 def test_the_kernel_builds_here():
@@ -184,8 +208,8 @@ def test_without_a_compiler_torch_computes_the_same(monkeypatch, tmp_path):
 
 
 def test_an_unknown_activation_is_refused_by_name():
-    with pytest.raises(ConfigError, match="swiglustep"):
-        case(1, 16, 16, torch.float32, activation="swiglustep")
+    with pytest.raises(ConfigError, match="swigluoai_uninterleave"):
+        case(1, 16, 16, torch.float32, activation="swigluoai_uninterleave")
 
 
 @pytest.mark.parametrize("requests", [1, 2])

@@ -38,7 +38,7 @@ def test_every_arithmetic_matches_the_reference(kernel, name, hidden, width, tok
     turn = list(FORMATS).index(name)
     layer = seeded_layer(
         name, 3, hidden, width, biases=torch.bfloat16 if turn % 3 else None,
-        activation=list(ACTIVATIONS)[turn % 4], weight_on_input=turn % 5 == 0,
+        activation=[*ACTIVATIONS][turn % len(ACTIVATIONS)], weight_on_input=turn % 5 == 0,
     )  # fmt: skip
     request, compiled = request_for(layer, tokens), CompiledLayer(layer, kernel)
     wanted = reference_experts(layer, *request)

@@ -13,6 +13,8 @@ from tests.integration.test_faults import kill_mid_request
 from tests.integration.test_gpu_graphs import FLAGS, workload
 from tests.integration.test_serve import GRANITE
 from tests.integration.test_speculation import drafted_and_accepted, speculation
+from tests.sweep.architectures import architectures
+from tests.sweep.case import _write
 from tests.toy import eventually
 
 pytestmark = pytest.mark.engine
@@ -136,3 +138,22 @@ def test_a_gpu_answers_like_plain_vllm(tmp_path, room, flags):
         (entry,) = split.status().of("attention")
         assert bool(entry["graph_steps"]) == ("--enforce-eager" not in flags)
         assert bool(entry["split_graph_steps"]) == ("--enable-dbo" in flags)
+
+
+@pytest.mark.gpu
+def test_experts_without_a_gate_answer_like_plain_vllm(tmp_path):
+    _write(next(x for x in architectures() if x.name == "NemotronHForCausalLM"), tmp_path)
+    flags = [*FLAGS, "--max-model-len", 256, "--dtype", "bfloat16"]
+    prompts = [prompt[:200] for prompt in parity.token_prompts()]
+    with Servers(0) as plain, Servers(0) as split:
+        plain.vllm_serve(tmp_path, "--enforce-eager", *flags)
+        split.afd_serve(
+            tmp_path, "--ffn-devices", "cpu", "--resident-experts", "30%", *GRAPHS, *flags
+        )
+        plain.wait(plain.healthy)
+        result = parity.compare(
+            *(parity.collect(x.url, prompts) for x in (plain, split)), "bfloat16"
+        )
+        print(f"RESULT {result}")
+        assert not result.problems
+        assert_kinds_moved(split, "20%")

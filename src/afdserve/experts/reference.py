@@ -34,18 +34,28 @@ def _swiglu_oai(projected: torch.Tensor) -> torch.Tensor:
     return gate * torch.sigmoid(1.702 * gate) * (up + 1)
 
 
+def _swiglu_step(projected: torch.Tensor) -> torch.Tensor:
+    gate, up = projected.chunk(2, dim=-1)
+    return F.silu(gate).clamp(max=7.0) * up.clamp(-7.0, 7.0)
+
+
+UNGATED = "relu2_no_mul"
 ACTIVATIONS: dict[str, Activation] = {
     "silu": _gated(F.silu),
     "gelu": _gated(F.gelu),
     "gelu_tanh": _gated(_gelu_tanh),
     "swigluoai": _swiglu_oai,
+    "swiglustep": _swiglu_step,
+    UNGATED: lambda projected: F.relu(projected).square(),
 }
+"""By vLLM's names."""
 
 
 @dataclass
 class ExpertWeights:
     """`up` is [experts, 2 * width, hidden], gate first, and `down` [experts, hidden, width].
 
+    With the activation `UNGATED`, `up` has no gate.
     In a packed format they hold those matrices' codes, in other shapes.
     """
 

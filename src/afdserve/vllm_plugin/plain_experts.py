@@ -51,7 +51,7 @@ class PlainMethod(UnquantizedFusedMoEMethod):
 
     def process_weights_after_loading(self, layer: RoutedExperts) -> None:
         if any(x is not None for x in (layer.swiglu_limit, layer.swiglu_alpha, layer.swiglu_beta)):
-            raise ConfigError("Experts with a clamped or scaled SwiGLU need a GPU.")
+            raise ConfigError("Experts whose SwiGLU has a limit or scale of its own need a GPU.")
         others: dict[str, Any] = {
             "up_bias": layer.w13_bias.data if self.moe.has_bias else None,
             "down_bias": layer.w2_bias.data if self.moe.has_bias else None,

@@ -5,22 +5,23 @@ import torch
 from afdserve.attention.resident.policy import Policy
 from afdserve.attention.resident.state import FIRST_SLOT, CacheState, Rates
 from afdserve.experts.reference import ExpertWeights, reference_experts
+from tests.experts.packed_cases import up_heights
 
 RATES = Rates(fetch_s=200e-6, send_s=150e-6, pick_s=5e-6)
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
 
 def seeded_layers(layers, experts, hidden, width, dtype, *, biases=False, gain=1, **options):
-    generator = torch.Generator().manual_seed(0)
+    generator, lines = torch.Generator().manual_seed(0), sum(up_heights(width, options))
 
     def normal(*shape, gain=1):
         values = torch.randn(experts, *shape, generator=generator)
         return (values * gain * shape[-1] ** -0.5).to(dtype)
 
     def layer():
-        extra = (normal(2 * width), normal(hidden)) if biases else ()
+        extra = (normal(lines), normal(hidden)) if biases else ()
         return ExpertWeights(
-            normal(2 * width, hidden, gain=gain), normal(hidden, width), *extra, **options
+            normal(lines, hidden, gain=gain), normal(hidden, width), *extra, **options
         )
 
     return [layer() for _ in range(layers)]

@@ -83,7 +83,10 @@ def at_length():
 
 def packed():
     for turn, name in enumerate(packed_cases.FORMATS):
-        activation, biases = list(ACTIVATIONS)[turn % 4], torch.float16 if turn % 3 else None
+        activation, biases = (
+            [*ACTIVATIONS][turn % len(ACTIVATIONS)],
+            torch.float16 if turn % 3 else None,
+        )
         options = {"activation": activation, "biases": biases}
         assert check_packed(name, 256, 128, [(2, 2)], **options).fetched
         check_packed(name, 168, 41 + turn % 2 * 7, [(3, 2)], weight_on_input=True, **options)

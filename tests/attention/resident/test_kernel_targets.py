@@ -68,7 +68,9 @@ def test_every_tile_fits_the_card(card):
     assert all("mma" in k.asm["ptx"] for k in card[1] if k.name == "multiply")
 
 
-@pytest.mark.parametrize("activation", ["gelu", "gelu_tanh", "swigluoai"])
+@pytest.mark.parametrize(
+    "activation", ["gelu", "gelu_tanh", "swigluoai", "swiglustep", "relu2_no_mul"]
+)
 def test_other_experts_compile(card, activation):
     options = {"activation": activation, "biases": True, "weight_on_input": True}
     products(card[0], cases.seeded_layers(1, 1, 320, 96, torch.float16, **options)[0], 1)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from afdserve.errors import ConfigError
-from afdserve.experts.reference import ACTIVATIONS, ExpertWeights, reference_experts
+from afdserve.experts.reference import ACTIVATIONS, UNGATED, ExpertWeights, reference_experts
 from tests import toy
 
 
@@ -36,6 +36,8 @@ def test_matches_the_reference_whatever_is_held(npu_experts, held, tokens, weigh
 )
 def test_activations_biases_and_dtypes(npu_experts, activation, dtype, tolerance):
     plain, draw = toy.weights(0, range(4)), torch.Generator().manual_seed(0)
+    if activation == UNGATED:
+        plain.up = plain.up.chunk(2, dim=1)[0]
     biases = [torch.randn(part.shape[:2], generator=draw) for part in (plain.up, plain.down)]
     parts = [part.to(dtype) for part in (plain.up, plain.down, *biases)]
     layer = ExpertWeights(*parts, activation=activation)

@@ -102,9 +102,11 @@ INLINE ints add_products(ints sum, pairs a, pairs b) {
 #endif
 }
 
-INLINE float widen(uint16_t half) {
-    return (union { uint32_t bits; float value; }){.bits = (uint32_t)half << 16}.value;
+INLINE float float_of(uint32_t bits) {
+    return (union { uint32_t bits; float value; }){.bits = bits}.value;
 }
+
+INLINE float widen(uint16_t half) { return float_of((uint32_t)half << 16); }
 
 INLINE uint32_t bits_of(float value) {
     return (union { float value; uint32_t bits; }){.value = value}.bits;

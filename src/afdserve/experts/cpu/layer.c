@@ -3,13 +3,10 @@
  * A pick is one of a token's top_k choices. The picks of experts held here become rows, sorted by
  * expert.
  */
-#include <math.h>
-
 #include "grouped_matmul.c"
+#include "activation.c"
 
 #define SUMMED_COLUMNS 256
-
-typedef enum { SILU, GELU, GELU_TANH, SWIGLU_OAI } Activation;
 
 /* The same as `_Layer` in layer.py. Biases are float32, or null, and so are the packings of
  * plain matrices. `row_floats` is room for any row of x or y. */
@@ -50,27 +47,6 @@ static void store_row(const Product *p, int64_t row, const float *values) {
         for (int64_t i = 0; i < k; i++) ((uint16_t *)x)[row * k + i] = narrow(values[i]);
     } else {
         memcpy(x + row * k * 4, values, k * 4);
-    }
-}
-
-/* From 2 * width values to the first `width`, in place. */
-static void activate(float *y, int64_t width, Activation activation) {
-    for (int64_t i = 0; i < width; i++) {
-        float gate = y[i], up = y[width + i];
-        switch (activation) {
-        case SILU:
-            y[i] = gate / (1 + expf(-gate)) * up;
-            break;
-        case GELU:
-            y[i] = gate / 2 * (1 + erff(gate * 0.70710678f)) * up;
-            break;
-        case GELU_TANH:
-            y[i] = gate / 2 * (1 + tanhf(0.79788456f * gate * (1 + 0.044715f * gate * gate))) * up;
-            break;
-        case SWIGLU_OAI:
-            gate = MIN(7, y[2 * i]), up = MAX(-7, MIN(7, y[2 * i + 1]));
-            y[i] = gate / (1 + expf(-1.702f * gate)) * (up + 1);
-        }
     }
 }
 
@@ -128,8 +104,8 @@ void expert_layer(const Layer *layer, const void *hidden, const int32_t *given_i
         sort_picks(ids, picks, layer->experts, experts, starts, row_of_pick, pick_of_row);
     const int64_t rows = starts[groups];
     const int64_t together = format == PANELS ? PANEL : 1; /* A panel's rows share cache lines. */
-    Product up = {x, layer->up, y, experts, starts, groups, 2 * width, h, format, many,
-                  layer->up_packing};
+    const int64_t lines = projections(layer->activation) * width;
+    Product up = {x, layer->up, y, experts, starts, groups, lines, h, format, many, layer->up_packing};
     Product down = {x, layer->down, y, experts, starts, groups, h, width, format, many,
                     layer->down_packing};
     if (up.packing) up.n = padded(up.n), up.k = down.n = padded(h), down.k = padded(width);
@@ -151,9 +127,9 @@ void expert_layer(const Layer *layer, const void *hidden, const int32_t *given_i
         multiply(&up);
 #pragma omp for schedule(static, together)
         for (int64_t row = 0; row < rows; row++) {
-            float *values = y + row * up.n;
-            add_bias(values, layer->up_bias, ids[pick_of_row[row]] * 2 * width, 2 * width);
-            activate(values, width, layer->activation);
+            float *projected = y + row * up.n, values[width];
+            add_bias(projected, layer->up_bias, ids[pick_of_row[row]] * lines, lines);
+            activate(values, projected, width, layer->activation);
             store_row(&down, row, values);
         }
         multiply(&down);

@@ -10,10 +10,8 @@ from afdserve.experts.cpu.matmul import FEW_ROWS, PANEL, Format, Formats, Kernel
 from afdserve.experts.cpu.packed import Described, arithmetic
 from afdserve.experts.formats import Packed
 from afdserve.experts.packing import padded
-from afdserve.experts.reference import ExpertWeights
+from afdserve.experts.reference import ACTIVATIONS, ExpertWeights
 
-ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "swigluoai")
-"""In the order of layer.c."""
 ROW_DTYPES = (torch.bfloat16, torch.float32)
 SEVERAL_ROWS = 2
 """Below this many rows for each expert, float32 arithmetic keeps up with the memory."""
@@ -35,8 +33,7 @@ class CompiledLayer:
         alike = layer.up.dtype == layer.down.dtype
         plain = alike and all(map(matmul.suits_kernel, (layer.up, layer.down)))
         packed = layer.format.layouts and all(x.is_contiguous() for x in layer.tensors().values())
-        suits = (plain or packed) and layer.activation in ACTIVATIONS
-        return cls(layer, kernel) if suits and (kernel := matmul.kernel()) else None
+        return cls(layer, kernel) if (plain or packed) and (kernel := matmul.kernel()) else None
 
     def __init__(self, layer: ExpertWeights, kernel: Kernel) -> None:
         biases = [
@@ -53,7 +50,7 @@ class CompiledLayer:
         self._layer = _Layer(
             *[None if tensor is None else tensor.data_ptr() for tensor in self._tensors],
             *([ctypes.addressof(each) for each in self._described] or [0, 0]),
-            self._experts, self._hidden, width, ACTIVATIONS.index(layer.activation),
+            self._experts, self._hidden, width, [*ACTIVATIONS].index(layer.activation),
             layer.weight_on_input, row_floats,
         )  # fmt: skip
         self._floats_a_pick = 2 * row_floats + 3

@@ -17,7 +17,7 @@ typedef struct {
 static Piece round_piece(int16_t *restrict to, const float *restrict values, int64_t count) {
     uint32_t largest = bits_of(1e-30f); /* Compared as integers, so that a NaN wins. */
     for (int64_t i = 0; i < count; i++) largest = MAX(largest, bits_of(values[i]) & 0x7FFFFFFF);
-    const float step = (union { uint32_t bits; float value; }){largest}.value / INT16_MAX;
+    const float step = float_of(largest) / INT16_MAX;
     const float inverse = 1 / step;
     int16_t rounded[count];
     int32_t sum = 0;

@@ -15,7 +15,7 @@ from afdserve.experts.cuda.slot_kernels import (
 )
 from afdserve.experts.cuda.tiles import PACKED, WIDE, Tile, choose_tiles
 from afdserve.experts.formats import DOWN, UP, Packed
-from afdserve.experts.reference import ExpertWeights
+from afdserve.experts.reference import UNGATED, ExpertWeights
 
 
 class SlotExperts:
@@ -54,6 +54,7 @@ class SlotExperts:
         groups, order = picks.new_empty(experts, FIELDS.value), picks.new_empty(total)
         active, parts = hidden.new_empty(total, width), hidden.new_empty(total, size)
         up, down = map(self._card.fit, tiles or choose_tiles(total / experts, self._tiles))
+        lines = width if slots.activation == UNGATED else 2 * width
         on_input, on_output = (weights, None) if slots.weight_on_input else (None, weights)
 
         block, warps = (256, 2) if total <= 1024 else (4096, 16)
@@ -65,7 +66,7 @@ class SlotExperts:
             (UP, up, slots.activation, (slots.up, slots.up_bias, hidden, on_input, active)),
             (DOWN, down, None, (slots.down, slots.down_bias, active, None, parts)),
         ):
-            height, depth = ((2 * width, size), (size, width))[which]
+            height, depth = ((lines, size), (size, width))[which]
             items = min(total, experts + total // tile.picks) * triton.cdiv(height, tile.lines)
             multiply[(min(items, tile.waves * self._card.multiprocessors or items),)](
                 *operands, groups, order, experts, triton.next_power_of_2(experts), height, depth,

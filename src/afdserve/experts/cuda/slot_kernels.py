@@ -8,12 +8,14 @@ import triton
 import triton.language as tl
 
 from afdserve.backends.cuda.early_launch import after_previous
+from afdserve.experts import reference
 from afdserve.experts.cuda.packed_kernels import packed_product
 
 # An expert's record: where its picks start in the grouped order, how many they are, and its slot.
 START, COUNT, SLOT = (tl.constexpr(field) for field in range(3))
 FIELDS = tl.constexpr(4)
 SUM_COLUMNS = tl.constexpr(1024)
+UNGATED = tl.constexpr(reference.UNGATED)
 
 
 @triton.jit(do_not_specialize=["total"], do_not_specialize_on_alignment=["entries"])
@@ -48,6 +50,8 @@ def _activate(gate, up, ACTIVATION: tl.constexpr):  # type: ignore[no-untyped-de
         result = 0.5 * gate * (1 + tl.erf(gate * 0.7071067811865476)) * up
     elif ACTIVATION == "gelu_tanh":
         result = gate * tl.sigmoid(1.5957691216057308 * (gate + 0.044715 * gate * gate * gate)) * up
+    elif ACTIVATION == "swiglustep":
+        result = tl.minimum(gate * tl.sigmoid(gate), 7.0) * tl.clamp(up, -7.0, 7.0)
     else:
         tl.static_assert(ACTIVATION == "swigluoai")
         gate = tl.minimum(gate, 7.0)
@@ -65,11 +69,12 @@ def _multiply_tile(  # type: ignore[no-untyped-def]
     """One tile of a slot's lines, times the rows of the first `count` picks of `order`."""
     real, line, depth = tl.arange(0, PICKS) < count, tl.arange(0, LINES), tl.arange(0, STEP)
     pick = tl.load(order + tl.arange(0, PICKS), real, other=0).to(tl.int64)
-    if ACTIVATION is None:
-        row, line = pick, tl.minimum(tile * LINES + line, N - 1)
+    row = pick if ACTIVATION is None else pick // K
+    if ACTIVATION is None or ACTIVATION == UNGATED:
+        line = tl.minimum(tile * LINES + line, N - 1)
     else:
         # Gate and up are read in alternating eights, which puts each pair in one thread.
-        row, is_up = pick // K, line // 8 % 2
+        is_up = line // 8 % 2
         unit = tl.minimum(tile * (LINES // 2) + line // 16 * 8 + line % 8, N // 2 - 1)
         line = 2 * unit + is_up if ACTIVATION == "swigluoai" else unit + is_up * (N // 2)
     if LAYOUT is not None:
@@ -102,7 +107,9 @@ def _multiply_tile(  # type: ignore[no-untyped-def]
     if biases is not None:
         product += tl.load(biases + slot * N + line).to(tl.float32)[:, None]
 
-    if ACTIVATION is None:
+    if ACTIVATION == UNGATED:
+        product = tl.where(product < 0, 0.0, product * product)
+    if ACTIVATION is None or ACTIVATION == UNGATED:
         size: tl.constexpr = N
         result, column = product, tile * LINES + tl.arange(0, LINES)[:, None]
     else:
@@ -125,7 +132,7 @@ def multiply(  # type: ignore[no-untyped-def]
 ):  # fmt: skip
     """out[pick] = matrices[slot] @ row * weights[pick] + biases[slot], each [N] of [N, DEPTH].
 
-    With an `ACTIVATION`, the row is the token's and the result is half as long. Without, the row
+    With an `ACTIVATION`, the row is the token's, and a gate halves the result. Without, the row
     is the pick's, and `groups` must be older than the kernel before this one. Packed matrices
     have a `packing` and a `LAYOUT`.
     """

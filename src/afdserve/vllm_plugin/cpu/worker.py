@@ -11,6 +11,7 @@ from vllm.v1.worker.cpu_worker import CPUWorker
 from afdserve.vllm_plugin.compat import cpu_kernels
 from afdserve.vllm_plugin.compat.construction import on_construction
 from afdserve.vllm_plugin.compat.opaque_moe import make_opaque
+from afdserve.vllm_plugin.compat.ungated import allow_ungated_experts
 from afdserve.vllm_plugin.cpu.platform import lacks
 from afdserve.vllm_plugin.plain_experts import PlainMethod
 from afdserve.vllm_plugin.quantised.loader import read_quantised_checkpoints
@@ -32,6 +33,7 @@ class PortableCpuWorker(WeightGuard, CPUWorker):
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         cpu_kernels.install(self.model_runner)
         read_quantised_checkpoints()
+        allow_ungated_experts()
         op_registry_oot.setdefault("UnquantizedFusedMoEMethod", PlainMethod)
         with on_construction(self._inspect):
             super().load_model(*args, **kwargs)

@@ -15,6 +15,7 @@ from afdserve.backends.cpu import host
 from afdserve.errors import AfdError, ConfigError
 from afdserve.experts.packing import Allocate
 from afdserve.logs import log
+from afdserve.vllm_plugin.compat.ungated import allow_ungated_experts
 from afdserve.vllm_plugin.ffn.kernel_choice import suitable_backends
 from afdserve.vllm_plugin.ffn.misfits import Misfits, briefly
 from afdserve.vllm_plugin.ffn.shard import ShardExperts
@@ -81,6 +82,7 @@ class ShardLoader:
         self._vllm_config, self._shards = vllm_config, shards
         ShardExperts.shard, ShardExperts.shards, ShardExperts.home = shard, shards, device
         read_quantised_checkpoints()
+        allow_ungated_experts()
         ShardExperts.backends = suitable_backends(vllm_config.model_config)
         replace_routed_experts(
             ShardExperts, vllm_config.model_config, resident_layers, RemoteExperts
