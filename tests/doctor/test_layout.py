@@ -29,8 +29,9 @@ def test_a_model_of_57_gib(monkeypatch, tmp_path, capsys, card, host, says, stat
     (tmp_path / "config.json").write_text(json.dumps(GPU_MODEL))
     listed = Checkpoint("a/b", tmp_path, GPU_MODEL, weights={"all": 57 * GIB}, hub=object())
     sizes = {0: card * GIB, "cpu": host * GIB}
+    unread = [listed]
+    monkeypatch.setattr(doctor, "read_checkpoint", lambda model: unread.pop())
     for module in (doctor, command):
-        monkeypatch.setattr(module, "read_checkpoint", lambda model: listed)
         monkeypatch.setattr(module, "find_accelerators", lambda: Accelerators("gpu", 1))
     for module in (doctor, memory):
         monkeypatch.setattr(module, "hardware", lambda x, found: Hardware("", sizes[x], sizes[x]))

@@ -9,18 +9,9 @@ from typing import Any
 
 from afdserve.backends.devices import Accelerators, find_accelerators
 from afdserve.cli.arguments import one_of
-from afdserve.config import (
-    ALL_LAYERS,
-    CPU,
-    DEFAULT_API_PORT,
-    DEFAULT_PORT,
-    parse_config,
-    parse_devices,
-)
+from afdserve.config import CPU, DEFAULT_API_PORT, DEFAULT_PORT, parse_devices
 from afdserve.doctor import Finding, Needs, examine
 from afdserve.errors import ConfigError
-from afdserve.launch.checkpoint import read_checkpoint
-from afdserve.launch.deployment import LaunchOptions
 
 HELP = "check this host, and list every problem"
 EPILOG = None
@@ -67,28 +58,6 @@ def _needs(args: argparse.Namespace, found: Accelerators) -> Needs:
     )
 
 
-def _on_one_gpu(needs: Needs, found: Accelerators) -> tuple[Needs, list[Finding]]:
-    """Where `afd serve` would put the experts, if it is given no layout."""
-    from afdserve.plan.memory import divide_memory
-
-    in_host_memory, flags = replace(needs, ffn=(CPU,)), ["--dtype", needs.dtype]
-    if needs.model is None:
-        return in_host_memory, []
-    try:
-        checkpoint = read_checkpoint(needs.model)
-        options = LaunchOptions(needs.model, {}, vllm_flags=flags, checkpoint=checkpoint)
-        config = parse_config(divide_memory(options, found).settings)
-    except ConfigError as error:
-        return replace(in_host_memory, is_sized=True), [Finding("layout", "problem", str(error))]
-    if not config.ffn_devices:
-        return needs, [Finding("layout", "ok", "both roles will share the GPU")]
-    layers = config.resident_layers
-    if layers == ALL_LAYERS:
-        return replace(needs, ffn=(), is_sized=True), [Finding("layout", "ok", "all on the GPU")]
-    text = "experts in host memory" + f", but for {layers} layers on the GPU" * bool(layers)
-    return replace(in_host_memory, is_sized=bool(layers)), [Finding("layout", "ok", text)]
-
-
 def _examine(args: argparse.Namespace) -> list[Finding]:
     try:
         found = find_accelerators()
@@ -97,9 +66,7 @@ def _examine(args: argparse.Namespace) -> list[Finding]:
     needs = _needs(args, found)
     if found.count != 1 or not needs.gpus or args.attention_devices or args.ffn_devices:
         return examine(needs)
-    needs, layout = _on_one_gpu(needs, found)
-    findings = examine(needs)
-    return findings + [x for x in layout if x.text not in {other.text for other in findings}]
+    return examine(replace(needs, ffn=(CPU,), is_open=True))
 
 
 def run(args: argparse.Namespace, flags: list[str]) -> int:

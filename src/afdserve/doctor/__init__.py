@@ -15,6 +15,7 @@ from afdserve.config import CPU, DEFAULT_HOST, Device, Endpoint
 from afdserve.doctor.findings import GIB, Finding, Needs
 from afdserve.doctor.gpus import check_gpus
 from afdserve.doctor.host import check_host
+from afdserve.doctor.layout import on_one_gpu
 from afdserve.doctor.sources import GSM8K, Hub, local_model, read_gsm8k  # noqa: F401
 from afdserve.errors import ConfigError
 from afdserve.launch.checkpoint import Checkpoint, read_checkpoint
@@ -59,21 +60,32 @@ def _check_ports(ports: Sequence[tuple[int, str]]) -> Iterator[Finding]:
             yield Finding("ports", "problem", str(error))
 
 
-def _check_model(needs: Needs, model: str) -> tuple[Finding, Checkpoint]:
+def _check_model(needs: Needs, checkpoint: Checkpoint) -> Finding:
     """As `afd serve` does, short of downloading the weights."""
-    checkpoint = Checkpoint(model)
+    model = checkpoint.model
     try:
-        checkpoint = read_checkpoint(model)
         check_servable(checkpoint, len(needs.ffn), [*needs.attention, *needs.ffn, *needs.unsplit])
         if checkpoint.to_download:
-            return Finding("model", "ok", f"{model} will be downloaded"), checkpoint
+            return Finding("model", "ok", f"{model} will be downloaded")
         if checkpoint.fetch() is None:
             text = f"Only vLLM can read {model}. To check it, give the path of a downloaded copy."
-            return Finding("model", "warning", text), checkpoint
+            return Finding("model", "warning", text)
     except ConfigError as error:
-        return Finding("model", "problem", str(error)), checkpoint
+        return Finding("model", "problem", str(error))
     size = sum(checkpoint.weights.values())
-    return Finding("model", "ok", f"{model} is on this host ({size / GIB:.1f} GiB)"), checkpoint
+    return Finding("model", "ok", f"{model} is on this host ({size / GIB:.1f} GiB)")
+
+
+def _place_model(needs: Needs, model: str) -> tuple[Needs, Checkpoint, list[Finding]]:
+    try:
+        checkpoint = read_checkpoint(model)
+    except ConfigError as error:
+        return needs, Checkpoint(model), [Finding("model", "problem", str(error))]
+    if not needs.is_open:
+        return needs, checkpoint, [_check_model(needs, checkpoint)]
+    needs, layout = on_one_gpu(needs, checkpoint)
+    finding = _check_model(needs, checkpoint)
+    return needs, checkpoint, [finding] if layout.text == finding.text else [finding, layout]
 
 
 def _least_bytes(needs: Needs, weights: int) -> Counter[Device]:
@@ -169,8 +181,8 @@ def examine(needs: Needs) -> list[Finding]:
     hub, checkpoint = Hub(), Checkpoint()
     findings = [*_check_versions(needs.backend), *_check_variables(), *_check_ports(needs.ports)]
     if needs.model is not None:
-        finding, checkpoint = _check_model(needs, needs.model)
-        findings.append(finding)
+        needs, checkpoint, about_model = _place_model(needs, needs.model)
+        findings += about_model
     findings += [*_check_devices(needs, checkpoint), *check_host(needs)]
     if needs.gsm8k_samples is not None:
         findings += _check_gsm8k(needs.gsm8k_samples, needs.gsm8k_dir, hub)

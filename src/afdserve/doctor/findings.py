@@ -34,6 +34,8 @@ class Needs:
     gsm8k_samples: int | None = None
     """The fewest test samples needed, or None if GSM8K will not run."""
     gsm8k_dir: Path | None = None
+    is_open: bool = False
+    """Whether `afd serve` is left to divide the model between one GPU and host memory."""
     is_sized: bool = False
     """Whether the caller has itself judged where the weights fit."""
 

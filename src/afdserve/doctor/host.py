@@ -72,7 +72,7 @@ def _check_compiler(*, has_gpu_ranks: bool) -> Finding:
     if has_gpu_ranks:
         text = f"There is no {name}, which Triton needs to launch kernels. Install gcc, or set CC."
         return Finding("compiler", "problem", text)
-    text = f"There is no {name}, so experts on the CPU will be slow. Install gcc, or set CC."
+    text = f"There is no {name}, so FFN ranks will be slow. Install gcc, or set CC."
     return Finding("compiler", "warning", text)
 
 
