@@ -12,18 +12,17 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 
 from afdserve.backends import backend_of
 from afdserve.backends.cpu import host
-from afdserve.errors import AfdError, ConfigError
+from afdserve.errors import ConfigError
 from afdserve.experts.packing import Allocate
 from afdserve.logs import log
 from afdserve.vllm_plugin.compat.ungated import allow_ungated_experts
 from afdserve.vllm_plugin.ffn.kernel_choice import suitable_backends
-from afdserve.vllm_plugin.ffn.misfits import Misfits, briefly
+from afdserve.vllm_plugin.ffn.misfits import briefly, naming_misfits
 from afdserve.vllm_plugin.ffn.shard import ShardExperts
 from afdserve.vllm_plugin.model_info import expert_layers, has_experts, identify, served_draft
 from afdserve.vllm_plugin.plain_experts import PlainMethod
 from afdserve.vllm_plugin.quantised.experts import StoredExperts
 from afdserve.vllm_plugin.quantised.loader import read_quantised_checkpoints
-from afdserve.vllm_plugin.quantised.matrices import CHECK_FILES
 from afdserve.vllm_plugin.seam import RemoteExperts, replace_routed_experts
 
 
@@ -35,18 +34,8 @@ def _load(
     for layer in checked:
         layer.mark_unloaded()
     loader = get_model_loader(vllm_config.load_config)
-    misfits = Misfits(loader)
-    try:
+    with naming_misfits(loader, config, is_partial=shards > 1):
         loader.load_weights(model, config)
-    except (AfdError, torch.OutOfMemoryError):
-        raise
-    except (AssertionError, AttributeError, LookupError, RuntimeError, ValueError) as error:
-        log.debug("vLLM's traceback:", exc_info=True)
-        failed = f"vLLM cannot load the weights of {config.model} ({briefly(error)})."
-        message = str(misfits.explain(error) or f"{failed} {CHECK_FILES}")
-        if shards > 1 and isinstance(error, IndexError | RuntimeError):
-            message += " Some loaders can only fill all experts at once: try a single FFN rank."
-        raise ConfigError(message) from None
     for layer in checked:
         layer.check_loaded()
     if sum(layer.widen_unwatched() for layer in expert_layers(model, ShardExperts)):

@@ -1,19 +1,21 @@
 """Names the file and the tensor behind an error in a model's loader, which names neither."""
 
+import contextlib
 import textwrap
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
-from afdserve.errors import ConfigError
+from afdserve.errors import AfdError, ConfigError
 from afdserve.exchange.control.fingerprint import FileTensor, file_tensors
+from afdserve.logs import log
 from afdserve.vllm_plugin.compat import hook
 from afdserve.vllm_plugin.quantised.deferred import Deferred
 from afdserve.vllm_plugin.quantised.loader import Weights, files_of
-from afdserve.vllm_plugin.quantised.matrices import faulty
+from afdserve.vllm_plugin.quantised.matrices import CHECK_FILES, faulty
 
 LONGEST_CAUSE = 400
 
@@ -55,3 +57,20 @@ class Misfits:
                 tensors = (x for path in files_of(self._loader, source) for x in file_tensors(path))
                 return next((x for x in tensors if source.prefix + x.name == name), None)
         return None
+
+
+@contextlib.contextmanager
+def naming_misfits(loader: Any, config: Any, *, is_partial: bool = False) -> Iterator[None]:
+    """While `loader` loads the model of `config`, or only some of its experts."""
+    misfits = Misfits(loader)
+    try:
+        yield
+    except (AfdError, torch.OutOfMemoryError):
+        raise
+    except (AssertionError, AttributeError, LookupError, RuntimeError, ValueError) as error:
+        log.debug("vLLM's traceback:", exc_info=True)
+        failed = f"vLLM cannot load the weights of {config.model} ({briefly(error)})."
+        message = str(misfits.explain(error) or f"{failed} {CHECK_FILES}")
+        if is_partial and isinstance(error, IndexError | RuntimeError):
+            message += " Some loaders can only fill all experts at once: try a single FFN rank."
+        raise ConfigError(message) from None
