@@ -9,6 +9,7 @@ from afdserve.config.settings import (  # noqa: F401
     DEFAULT_API_PORT,
     DEFAULT_HOST,
     DEFAULT_PORT,
+    GIB,
     MAX_FFN_RANKS,
     MAX_LANE_TOKENS,
     MAX_NAME,

@@ -16,6 +16,7 @@ MAX_NAME = 256
 ALL_LAYERS = 1 << 16
 """What `resident_layers` is for "all"."""
 CPU = "cpu"
+GIB = 1 << 30
 
 Device = int | str
 """An index among the visible accelerators, or `CPU`."""

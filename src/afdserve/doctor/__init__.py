@@ -11,8 +11,8 @@ from pathlib import Path
 
 from afdserve.backends.devices import VISIBLE_DEVICES, check_devices, find_accelerators
 from afdserve.backends.hardware import hardware, installed, versions
-from afdserve.config import CPU, DEFAULT_HOST, Device, Endpoint
-from afdserve.doctor.findings import GIB, Finding, Needs
+from afdserve.config import CPU, DEFAULT_HOST, GIB, Device, Endpoint
+from afdserve.doctor.findings import Finding, Needs
 from afdserve.doctor.gpus import check_gpus
 from afdserve.doctor.host import check_host
 from afdserve.doctor.layout import on_one_gpu

@@ -8,8 +8,6 @@ from typing import NamedTuple
 from afdserve.backends.devices import accelerators_among
 from afdserve.config import Device
 
-GIB = 1 << 30
-
 
 class Finding(NamedTuple):
     subject: str

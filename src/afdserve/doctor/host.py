@@ -6,8 +6,8 @@ import shutil
 from collections.abc import Iterator
 
 from afdserve.backends.limits import cpu_quota, memory_quota, usable_cores
-from afdserve.config import ConnectorSettings
-from afdserve.doctor.findings import GIB, Finding, Needs
+from afdserve.config import GIB, ConnectorSettings
+from afdserve.doctor.findings import Finding, Needs
 from afdserve.exchange.transports.network import rdma
 
 DESCRIPTORS_PER_LANE = 9
