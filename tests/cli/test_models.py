@@ -112,7 +112,6 @@ def test_what_the_config_shows_is_refused(model, refusal, command, config, flags
         ({"hidden_size": 64, "moe_num_experts": [8, 8]}, ""),
         ({"hidden_size": 64}, "--hf-overrides.num_experts 8"),
         ({"hidden_size": 64}, "--hf-config-path other"),
-        ({**CONFIG, **BNB}, ""),
     ],
 )
 def test_what_it_leaves_open_is_left_to_vllm(model, plan, config, flags):

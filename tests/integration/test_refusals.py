@@ -74,6 +74,20 @@ CASES = {
     "device": ({"additional_config": {"afd": {"attention_devices": 99}}}, "99 does not exist"),
     "gpu flag": ({**AFD, "kv_offloading_size": 1}, "--kv-offloading-size needs a GPU"),
     "cpu lacks": ({"kv_cache_dtype": "fp8"}, "portable CPU platform has no fp8 KV cache"),
+    "sequence parallelism": (
+        {**AFD, "compilation_config": {"pass_config": {"enable_sp": True}}}
+        if OLDER_VLLM
+        else {**AFD, "enable_hc_sp": True},
+        "sequence parallelism is not implemented",
+    ),
+    "routed experts, all layers with a window": (
+        {**AFD, "enable_return_routed_experts": True},
+        "needs a layer with full attention" if OLDER_VLLM else "does not yet support",
+    ),
+    "routed experts, the window disabled": (
+        {**AFD, "enable_return_routed_experts": True, "disable_sliding_window": True},
+        ":PortableCpuWorker True" if OLDER_VLLM else "does not yet support",
+    ),
     "speculation": (
         {**AFD, "speculative_config": {"method": "ngram", "num_speculative_tokens": 2}},
         ":PortableCpuWorker True" if OLDER_VLLM else "no speculative decoding with this version",
@@ -159,7 +173,8 @@ def test_a_model_whose_experts_escape_the_seam(tmp_path):
     ("flags", "says"),
     [
         (["--dtpye", "half"], "did you mean --dtype?"),
-        (["--max-model-len", "99999"], "greater than the derived max_model_len"),
+        (["--seed", "x"], "invalid int value: 'x'"),
+        (["--hf-overrides.max_position_embeddings", "8", "--max-model-len", "9"], "derived max"),
     ],
 )
 @pytest.mark.engine

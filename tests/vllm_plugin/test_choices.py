@@ -14,7 +14,7 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from afdserve.errors import ConfigError
 from afdserve.vllm_plugin import choices
-from afdserve.vllm_plugin.choices import passed, refused
+from afdserve.vllm_plugin.choices import fields, passed, refused
 from afdserve.vllm_plugin.compat import moved
 from afdserve.vllm_plugin.devices import support_for
 
@@ -50,8 +50,28 @@ def test_no_choice_has_two_classes():
 
 def test_vllms_own_spellings_are_not_taken_for_mistakes(parser):
     choices._refuse_misspelt([*parser._option_string_actions, "--max-model", "--a-plugins-flag"])
-    for short, name in choices.SHORT_FLAGS.items():
+    assert set(parser._option_string_actions["--dtype"].choices) == set(passed.DTYPES)
+    for short, name in fields.SHORT_FLAGS.items():
         assert parser._option_string_actions[f"-{short}"].dest == name
+
+
+@pytest.mark.parametrize(
+    ("line", "path"),
+    [
+        ("--cpu_offload_gb=1.5 --cpu-offload-g 2", "cpu_offload_gb"),
+        ("--served-model-name a b --seed -1", "served_model_name"),
+        ("--served-model-name a b --seed -1", "seed"),
+        ("--enable-lora --no-enable-lora", "enable_lora"),
+        ("--disable-sliding-window -q fp8", "disable_sliding_window"),
+        ("-ep -q fp8", "quantization"),
+        ("-sc.method ngram -sc.num_speculative_tokens=2", "speculative_config"),
+        ('-sc.method mtp -sc {"model":"m"}', "speculative_config"),
+        ('-cc {"backend":"eager"}', "compilation_config.backend"),
+    ],
+)
+def test_a_command_line_is_read_as_vllm_reads_it(parser, line, path):
+    expected = fields.chosen(vars(parser.parse_args(line.split())), path)
+    assert fields.chosen(choices.fields_of(line.split()), path) == expected
 
 
 def test_the_defaults_pass(parser):
@@ -72,6 +92,10 @@ def test_the_defaults_pass(parser):
         ('--kernel-config {"monokernel":true}', "--monokernel cannot"),
         ("--kernel-config.monokernel true", "--monokernel cannot"),
         ("--kernel-config {monokernel}", "must be JSON"),
+        ('-cc {"pass_config":{"enable_sp":true}}', "pass_config.enable_sp cannot"),
+        ("-cc.pass_config.fuse_gemm_comms=true -cc.mode 3", "sequence parallelism"),
+        ("--pipeline-par 2", "--pipeline-parallel-size above 1 cannot"),
+        ("--dtype bf16", "no --dtype bf16. Use auto, bfloat16"),
         ("--max-modle-len=8", "did you mean --max-model-len"),
         ("--ffn-replica-s 2", "did you mean --ffn-replicas"),
     ],
@@ -83,7 +107,12 @@ def test_a_flag_is_refused_in_one_line(line, says):
 
 @pytest.mark.parametrize(
     "line",
-    ["--enable-eplb --no-enable-eplb", "-pp 1 --cpu-offload-gb 0", "--max-model-len -1 --seed 3"],
+    [
+        "--enable-eplb --no-enable-eplb",
+        "-pp 1 --cpu-offload-gb 0",
+        "--max-model-len -1 --seed 3",
+        "--compilation-config.pass_config.enable_sp false",
+    ],
 )
 def test_what_is_off_is_passed_on(line):
     assert choices.refuse_flags(line.split()) is None
@@ -125,6 +154,11 @@ def test_only_weights_other_than_the_experts_may_be_offloaded(names):
     check(AsyncEngineArgs(cpu_offload_gb=1, cpu_offload_params=others))
     with pytest.raises(ConfigError, match="cannot offload the experts"):
         check(AsyncEngineArgs(cpu_offload_gb=1, cpu_offload_params=set(names)))
+
+
+def test_the_bitsandbytes_loader_needs_only_its_package(monkeypatch):
+    monkeypatch.setattr(choices, "find_spec", lambda name: name == "bitsandbytes")
+    assert choices.refuse_flags(["--load-format", "bitsandbytes", "-q", "bitsandbytes"]) is None
 
 
 def test_a_missing_package_is_named(monkeypatch):

@@ -23,8 +23,9 @@ from afdserve.config import (
 from afdserve.errors import ConfigError
 from afdserve.exchange.transports import shares_lanes
 from afdserve.launch.checkpoint import Checkpoint
-from afdserve.launch.checks import check_servable
+from afdserve.launch.checks import check_attention, check_experts, check_servable
 from afdserve.logs import log
+from afdserve.vllm_plugin.choices import fields_of
 from afdserve.vllm_plugin.command_lines import AFD, VLLM, additional_config, has_flag
 
 DRAIN_S = 2
@@ -151,16 +152,21 @@ def plan_deployment(options: LaunchOptions, found: Accelerators) -> Deployment:
             "--resident-experts."
         )
     loading = attention_devices + ([] if config.resident_layers == ALL_LAYERS else ffn_devices)
-    check_servable(options.checkpoint, config.num_ffn_ranks or 1, loading)
+    checkpoint, tensor = options.checkpoint, options.tensor_parallel
+    check_servable(checkpoint, config.num_ffn_ranks or 1, loading, options.vllm_flags)
+    check_experts(checkpoint, config, options.vllm_flags)
     cards = attention_cards + ffn_cards
     if len(set(cards)) < len(cards):
         log.warning("Ranks share a device. That gives the right answers, but is slow.")
-    tensor = options.tensor_parallel
     groups = [attention_cards[at : at + tensor] for at in range(0, len(attention_cards), tensor)]
     if any(len(set(group)) < tensor for group in groups):
         raise ConfigError(f"Tensor parallelism of {tensor} needs that many devices. Lower it.")
     settings.pop("ffn_ranks", None)
     settings.update(attention_devices=attention_devices, ffn_devices=ffn_devices)
+    if ranks:
+        given = {**fields_of(options.vllm_flags), "additional_config": options.other_config}
+        backend = found.backend if attention_cards else CPU
+        check_attention(checkpoint, parse_config(settings), given, tensor, backend)
 
     def environment(role: str, device: Device) -> dict[str, str]:
         if device == CPU:
@@ -204,5 +210,5 @@ def plan_deployment(options: LaunchOptions, found: Accelerators) -> Deployment:
     ffn_port = options.ffn_http_port or (None if ranks else options.port)
     ffn_http = Endpoint(options.host, ffn_port) if ffn and ffn_port else None
     return Deployment(
-        options.model, config, attention, ffn, http, ffn_http, options.drain_s, options.checkpoint
+        options.model, config, attention, ffn, http, ffn_http, options.drain_s, checkpoint
     )

@@ -20,7 +20,7 @@ from afdserve.config import ALL_LAYERS, CPU, AfdConfig, Device, Endpoint
 from afdserve.errors import AfdError, ConfigError, report
 from afdserve.exchange.control.messages import NO_LAYERS
 from afdserve.launch.checkpoint import Checkpoint, read_checkpoint
-from afdserve.launch.checks import check_servable
+from afdserve.launch.checks import check_experts, check_servable
 from afdserve.logs import log
 from afdserve.monitor.health import serve_health
 from afdserve.monitor.status import merge
@@ -43,10 +43,11 @@ def run_ffn_rank(
     if device is None:
         device = rank % found.count if found.count else CPU
     check_devices([device], found)
-    checkpoint = read_checkpoint(arguments[0], arguments[1:])
-    check_servable(
-        checkpoint, config.shards(), [] if config.resident_layers == ALL_LAYERS else [device]
-    )
+    model, *flags = arguments
+    checkpoint = read_checkpoint(model, flags)
+    loading = [] if config.resident_layers == ALL_LAYERS else [device]
+    check_servable(checkpoint, config.shards(), loading, flags)
+    check_experts(checkpoint, config, flags)
     check_version()
     os.environ.update(plugin_environment(), **bus_order())
     # Both roles are often given one environment, and an FFN rank has no model runner to choose.

@@ -75,3 +75,17 @@ def is_dense(config: Json) -> bool:
 def expert_count(config: Json) -> int | None:
     counts = [config[key] for key in EXPERT_COUNTS if type(config.get(key)) is int]
     return max(counts, default=0) or None
+
+
+def most_expert_layers(config: Json) -> int | None:
+    layers, dense = config.get("num_hidden_layers"), config.get("first_k_dense_replace")
+    return layers - (dense if isinstance(dense, int) else 0) if isinstance(layers, int) else None
+
+
+def longest_context(config: Json) -> int | None:
+    """None where RoPE is scaled, which each kind of scaling counts in its own way."""
+    for rope in filter(None, (config.get("rope_scaling"), config.get("rope_parameters"))):
+        if not isinstance(rope, dict) or rope.get("rope_type") != "default":
+            return None
+    lengths = config.get("max_position_embeddings"), config.get("model_max_length")
+    return max((length for length in lengths if isinstance(length, int)), default=None)

@@ -5,28 +5,18 @@ A choice goes by the name of its field, such as `load_format`, or by that of its
 
 import difflib
 import functools
-import json
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from importlib.util import find_spec
 from typing import Any
 
 from afdserve.errors import ConfigError
 from afdserve.logs import log
 from afdserve.vllm_plugin.choices import passed, refused
+from afdserve.vllm_plugin.choices.fields import NESTED, Fields, chosen, is_on, read_fields, spelt
 from afdserve.vllm_plugin.command_lines import SETTING_FLAGS
 from afdserve.vllm_plugin.compat import is_tested
-
-SHORT_FLAGS = {
-    "pp": "pipeline_parallel_size",
-    "pcp": "prefill_context_parallel_size",
-    "dcp": "decode_context_parallel_size",
-    "dpb": "data_parallel_backend",
-}
-NESTED = ("kernel_config", "additional_config")
-"""Their keys are further spellings of choices."""
-OFF = ("", "0", "0.0", "false", "none", "auto", "{}")
 
 
 def classified() -> list[str]:
@@ -36,7 +26,7 @@ def classified() -> list[str]:
     return [*" ".join(texts).split(), *refused.SWITCHES, *refused.SIZES, *values, *refused.WARNINGS]
 
 
-def for_ffn_rank(given: Mapping[str, Any]) -> dict[str, Any]:
+def for_ffn_rank(given: Fields) -> dict[str, Any]:
     """The fields of vLLM's arguments with which an FFN rank builds and loads its experts."""
     fields = {name: given[name] for name in passed.DECIDE_EXPERTS.split() if name in given}
     if fields["moe_backend"] == "auto":
@@ -46,76 +36,57 @@ def for_ffn_rank(given: Mapping[str, Any]) -> dict[str, Any]:
     return fields
 
 
-def _spelt(name: str) -> str:
-    return name if name.isupper() else "--" + name.replace("_", "-")
+def _names() -> set[str]:
+    return {re.split("[=.]", choice)[0] for choice in classified() if not choice.isupper()}
+
+
+def fields_of(arguments: Sequence[str]) -> Fields:
+    return read_fields(arguments, _names())
 
 
 @functools.cache
 def _warn(choice: str) -> None:
     name, _, value = choice.partition("=")
-    log.warning("With %s, %s.", f"{_spelt(name)} {value}".strip(), refused.WARNINGS[choice])
+    log.warning("With %s, %s.", f"{spelt(name)} {value}".strip(), refused.WARNINGS[choice])
 
 
-def warn_of_choices(given: Mapping[str, Any]) -> None:
+def warn_of_choices(given: Fields) -> None:
     for name, value in {**os.environ, **given}.items():
         for choice in {name, f"{name}={value}"} & refused.WARNINGS.keys():
-            if str(value).lower() not in OFF:
+            if is_on(value):
                 _warn(choice)
 
 
-def refuse_choices(given: Mapping[str, Any], *, runs_engine: bool = True) -> None:
+def refuse_choices(given: Fields, *, runs_engine: bool = True) -> None:
     """Check the fields of vLLM's arguments, and this process's environment."""
     packages = refused.PACKAGES | (refused.ENGINE_PACKAGES if runs_engine else {})
-    chosen = {**os.environ, **given}
+    every = {**os.environ, **given}
+    every |= {path: chosen(given, path) for path in refused.SWITCHES if "." in path}
     for name in NESTED:
         inner = getattr(given.get(name), "__dict__", given.get(name))
         if isinstance(inner, dict):
-            chosen |= {key: value for key, value in inner.items() if value}
-    launched_outside = chosen.get("distributed_executor_backend") == "external_launcher"
-    if runs_engine and launched_outside and "RANK" not in chosen:
+            every |= {key: value for key, value in inner.items() if value}
+    launched_outside = every.get("distributed_executor_backend") == "external_launcher"
+    if runs_engine and launched_outside and "RANK" not in every:
         raise ConfigError("The external_launcher executor needs RANK. Start it with torchrun.")
-    for name, value in chosen.items():
+    for name, value in every.items():
         word = str(value).lower()
-        if name in refused.SWITCHES and word not in OFF:
+        if name in refused.SWITCHES and is_on(value):
             choice, reason = "", refused.SWITCHES[name]
         elif name in refused.SIZES and word.isdecimal() and int(word) > 1:
             choice, reason = " above 1", refused.SIZES[name]
         elif word in refused.VALUES.get(name, ()):
             choice, reason = f" {word}", refused.VALUES[name][word]
         elif (package := packages.get((name, word))) and not find_spec(package):
-            raise ConfigError(f"{_spelt(name)} {word} needs the package {package}. Install it.")
+            raise ConfigError(f"{spelt(name)} {word} needs the package {package}. Install it.")
         else:
             continue
-        raise ConfigError(f"{_spelt(name)}{choice} cannot work with AFD: {reason}.")
-
-
-def _fields(arguments: Sequence[str]) -> dict[str, Any]:
-    """The flags of a command line, as far as `refuse_choices` reads them. The last one wins."""
-    fields: dict[str, Any] = {}
-    for argument, following in zip(arguments, [*arguments[1:], "-"], strict=False):
-        if not argument.startswith("-"):
-            continue
-        flag, equals, value = argument.lstrip("-").partition("=")
-        name, _, key = flag.replace("-", "_").partition(".")
-        value = value if equals else "true" if following.startswith("-") else following
-        if key and name in NESTED:
-            fields[key] = value
-        elif name in NESTED:
-            try:
-                fields[name] = json.loads(value)
-            except ValueError:
-                raise ConfigError(f"{_spelt(name)} must be JSON, and is {value!r}.") from None
-        elif name.startswith(("no_", "disable_")):
-            fields[name.removeprefix("no_").replace("disable_", "enable_", 1)] = "false"
-        else:
-            fields[SHORT_FLAGS.get(name, name)] = value
-    return fields
+        raise ConfigError(f"{spelt(name)}{choice} cannot work with AFD: {reason}.")
 
 
 def _refuse_misspelt(arguments: Sequence[str]) -> None:
     """vLLM takes abbreviations and its plugins' flags, so only a near miss is refused."""
-    names = {choice.partition("=")[0] for choice in classified() if not choice.isupper()}
-    known = [*map(_spelt, names), *SETTING_FLAGS, "--attention", "--ffn"]
+    known = [*map(spelt, _names()), *SETTING_FLAGS, "--attention", "--ffn"]
     for argument in arguments:
         flag = re.split("[=.]", argument)[0].replace("_", "-")
         stem = re.sub("^--(no-)?(enable-|disable-)?", "", flag)
@@ -126,9 +97,11 @@ def _refuse_misspelt(arguments: Sequence[str]) -> None:
 
 def refuse_flags(arguments: Sequence[str], *, runs_engine: bool = True) -> None:
     """Check the flags that are meant for `vllm serve`, before any rank starts."""
+    fields = fields_of(arguments)
     if is_tested():
         _refuse_misspelt(arguments)
-    fields = _fields(arguments)
+        if (dtype := fields.get("dtype", "auto")) not in passed.DTYPES:
+            raise ConfigError(f"There is no --dtype {dtype}. Use {', '.join(passed.DTYPES)}.")
     refuse_choices(fields, runs_engine=runs_engine)
-    if runs_engine and fields.get("grpc") == "true":
+    if runs_engine and chosen(fields, "grpc"):
         raise ConfigError("afd serve needs HTTP, which --grpc replaces. Use `vllm serve` for it.")

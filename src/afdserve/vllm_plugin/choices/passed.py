@@ -14,6 +14,7 @@ DECIDE_EXPERTS = """
 """They decide what the experts are or how they are read, so they reach FFN ranks too."""
 STRAIGHT_TO_GPU = ("fastsafetensors", "instanttensor")
 """Load formats that put whole files on a GPU. An FFN rank reads its part of them as usual."""
+DTYPES = ("auto", "bfloat16", "float", "float16", "float32", "half")
 
 WORKS = {
     "integration/test_flags.py": """
@@ -56,7 +57,8 @@ UNTRIED = """
     allow_deprecated_quantization data_parallel_backend=ray device_ids diffusion_config
     distributed_executor_backend=external_launcher distributed_executor_backend=ray
     enable_cumem_allocator engram_config hf_token load_format=fastsafetensors
-    load_format=instanttensor numa_bind numa_bind_cpus numa_bind_nodes quantization_config
+    load_format=bitsandbytes load_format=instanttensor numa_bind numa_bind_cpus numa_bind_nodes
+    quantization_config
     default_mm_loras enable_lora_embedding_modules enable_mixed_moe_lora_format
     enable_moe_shared_loras enable_tower_connector_lora lora_split_k_reduction max_expert_lora_rank
     max_lora_cls_labels specialize_active_lora

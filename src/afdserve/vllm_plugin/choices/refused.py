@@ -5,6 +5,12 @@ _PARALLEL = "it is not implemented. Use data or tensor parallelism"
 _FUSED = "its kernel computes the experts itself. Drop it"
 _PREPARED = "an FFN rank cannot take its experts from it. Use the plain checkpoint"
 
+SEQUENCE_PARALLELISM = (
+    "compilation_config.pass_config.enable_sp",
+    "compilation_config.pass_config.fuse_gemm_comms",
+    "enable_hc_sp",
+)
+
 SWITCHES = {
     "enable_eplb": "FFN ranks hold fixed shards. For load, use --ffn-replicas",
     "enable_elastic_ep": "FFN ranks already join and leave without it. Drop it",
@@ -13,7 +19,7 @@ SWITCHES = {
     "weight_transfer_config": "FFN ranks would keep the old weights. Drop it",
     "model_share_config": "a peer would get the model without its experts. Drop it",
     "enable_prefill_hold": "it needs engines that step together. Drop it",
-    "enable_hc_sp": _PARALLEL,
+    **dict.fromkeys(SEQUENCE_PARALLELISM, "sequence parallelism is not implemented. Turn it off"),
     "monokernel": _FUSED,
     "mm_encoder_only": "an encoder alone has no experts. Serve it with plain vLLM",
 }
@@ -29,7 +35,6 @@ SIZES = {
 
 VALUES = {
     "load_format": {
-        "bitsandbytes": _PREPARED,
         "ipc_cache": _PREPARED,
         "model_share": _PREPARED,
         "modelexpress": _PREPARED,
@@ -42,7 +47,15 @@ VALUES = {
     "decode_backend": {"latency_specialized": _FUSED},
 }
 
+ONLINE_QUANTISATIONS = (
+    "bitsandbytes", "experts_int8", "fp8", "fp8_per_block", "fp8_per_channel", "fp8_per_tensor",
+    "int8_per_channel_weight_only", "lut_b_moe", "mxfp8", "nvfp4_per_token",
+)  # fmt: skip
+"""Given a checkpoint that is not quantised, these would quantise its experts as they load."""
+
 PACKAGES = {
+    ("load_format", "bitsandbytes"): "bitsandbytes",
+    ("quantization", "bitsandbytes"): "bitsandbytes",
     ("load_format", "runai_streamer"): "runai_model_streamer",
     ("safetensors_load_strategy", "torchao"): "torchao",
 }

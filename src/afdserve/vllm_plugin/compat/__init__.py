@@ -11,6 +11,8 @@ import re
 import traceback
 from collections.abc import Callable, Iterator
 from importlib.metadata import version
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 from afdserve.errors import AfdError, ConfigError
@@ -33,9 +35,15 @@ def check_version() -> None:
         log.warning("afdserve is tested with vLLM %s, but this is %s.", tested, version("vllm"))
 
 
+def has_runner_v1() -> bool:
+    """True for 0.26. It does not import vLLM."""
+    folders = getattr(find_spec("vllm"), "submodule_search_locations", ())
+    return any(Path(folder, "v1/worker/gpu_model_runner.py").exists() for folder in folders)
+
+
 def same_runner_environment() -> dict[str, str]:
     """What puts a plain vLLM server on the model runner that AFD uses, for comparing the two."""
-    return {"VLLM_USE_V2_MODEL_RUNNER": "0"} if version("vllm").startswith("0.26") else {}
+    return {"VLLM_USE_V2_MODEL_RUNNER": "0"} if has_runner_v1() else {}
 
 
 def missing(what: str) -> ConfigError:

@@ -9,9 +9,16 @@ from collections.abc import Callable
 from typing import Any
 
 from afdserve.config import from_additional_config
+from afdserve.vllm_plugin.choices.combinations import refuse_gpu_flags
 from afdserve.vllm_plugin.command_lines import SEEDED_FORMAT, SEEDED_SWITCH
-from afdserve.vllm_plugin.compat import check_version, importing_vllm, validating, wrap
-from afdserve.vllm_plugin.cpu.flags import refuse_gpu_flags
+from afdserve.vllm_plugin.compat import (
+    check_version,
+    executor,
+    importing_vllm,
+    moved,
+    validating,
+    wrap,
+)
 from afdserve.vllm_plugin.cpu.parallelism import refuse_missing_parallelism
 
 
@@ -29,7 +36,7 @@ def _create_engine_config(
         os.environ[SEEDED_SWITCH] = "1"
         import afdserve.vllm_plugin.seeded  # noqa: F401
     if _on_portable_platform():
-        refuse_gpu_flags(self)
+        refuse_gpu_flags(vars(self))
     config = from_additional_config(self.additional_config)
     if config is None:
         if _on_portable_platform():
@@ -41,6 +48,7 @@ def _create_engine_config(
     configure.adjust_arguments(self, config)
     with validating(self.model):
         vllm_config = original(self, *args, **kwargs)
+    moved.check_routed_experts(vllm_config)
     configure.adjust_config(vllm_config)
     return vllm_config
 
@@ -49,3 +57,4 @@ def install() -> None:
     from vllm.engine.arg_utils import EngineArgs
 
     wrap(EngineArgs, "create_engine_config", _create_engine_config)
+    executor.install()

@@ -6,10 +6,14 @@ import sys
 from importlib.util import find_spec
 from typing import Any
 
-from afdserve.vllm_plugin.compat import hook, missing
+from afdserve.errors import ConfigError
+from afdserve.vllm_plugin.choices.combinations import SPARSE_KEYS
+from afdserve.vllm_plugin.choices.fields import chosen
+from afdserve.vllm_plugin.choices.refused import SEQUENCE_PARALLELISM
+from afdserve.vllm_plugin.compat import has_runner_v1, hook, missing
 
-HAS_RUNNER_V1 = find_spec("vllm.v1.worker.gpu_model_runner") is not None
-"""True for 0.26. Its runner V2 has neither micro-batches nor n-gram speculation."""
+HAS_RUNNER_V1 = has_runner_v1()
+"""That version's runner V2 has neither micro-batches nor n-gram speculation."""
 
 # Fields of `CommonAttentionMetadata`. A version has some of each.
 LENGTH_FIELDS = ("seq_lens", "seq_lens_cpu_upper_bound", "_seq_lens_cpu")
@@ -60,8 +64,7 @@ def takes_media(model_config: Any) -> bool:
 
 
 def has_sparse_attention(model_config: Any) -> bool:
-    keys = "index_topk", "sparse_attention_config"
-    return any(getattr(model_config.hf_text_config, key, None) for key in keys)
+    return any(getattr(model_config.hf_text_config, key, None) for key in SPARSE_KEYS)
 
 
 def returns_routed_experts(vllm_config: Any) -> bool:
@@ -69,11 +72,21 @@ def returns_routed_experts(vllm_config: Any) -> bool:
     return bool(hook(owner, "enable_return_routed_experts"))
 
 
+def check_routed_experts(vllm_config: Any) -> None:
+    """0.26 files them by the blocks of a layer with full attention, and fails if there is none."""
+    only_windows = vllm_config.cache_config.sliding_window and not vllm_config.model_config.use_mla
+    if HAS_RUNNER_V1 and only_windows and returns_routed_experts(vllm_config):
+        raise ConfigError(
+            "--enable-return-routed-experts needs a layer with full attention, and all of this "
+            "model's have a sliding window. Drop it, or add --disable-sliding-window, which limits "
+            "the context to the window."
+        )
+
+
 def sequence_parallelism(vllm_config: Any) -> str | None:
     """The setting that switches it on, if one does."""
-    passes, parallel = vllm_config.compilation_config.pass_config, vllm_config.parallel_config
-    switches = {"enable_sp": passes, "fuse_gemm_comms": passes, "enable_hc_sp": parallel}
-    return next((name for name, owner in switches.items() if getattr(owner, name, False)), None)
+    given = vars(vllm_config.parallel_config) | vars(vllm_config)
+    return next((x.rpartition(".")[2] for x in SEQUENCE_PARALLELISM if chosen(given, x)), None)
 
 
 def memory_utilization(cache: Any) -> float:

@@ -13,9 +13,10 @@ from vllm.v1.attention.backend import (
     CommonAttentionMetadata,
 )
 
+from afdserve.vllm_plugin.choices.combinations import lacks
 from afdserve.vllm_plugin.compat.cpu_platform import TokenMajorCache, token_major
 from afdserve.vllm_plugin.cpu.finite import finite_prefix
-from afdserve.vllm_plugin.cpu.platform import BLOCK_SIZE, lacks
+from afdserve.vllm_plugin.cpu.platform import BLOCK_SIZE
 
 SHORT_CONTEXT = 256
 """Decodes up to this length are padded into one call. Beyond it, the copy costs too much."""

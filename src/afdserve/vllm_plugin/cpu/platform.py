@@ -7,9 +7,10 @@ import psutil
 import torch
 
 from afdserve.backends.devices import KEEP_DTYPE, START_METHOD, forced_cpu
-from afdserve.errors import ConfigError
 from afdserve.experts.cpu.matmul import has_fast_bfloat16
-from afdserve.vllm_plugin.compat.cpu_platform import STANDALONE_RUNNER, PlatformBase
+from afdserve.vllm_plugin.choices.combinations import Traits, lacks, refuse_what_the_cpu_lacks
+from afdserve.vllm_plugin.compat import moved
+from afdserve.vllm_plugin.compat.cpu_platform import PlatformBase
 from afdserve.vllm_plugin.quantised.model_config import check_load_format, hide_from_vllm
 
 PACKAGE = "afdserve.vllm_plugin.cpu"
@@ -19,12 +20,6 @@ MAX_DEFAULT_KV_BYTES = 4 << 30
 # DeepSeek's latent attention then runs as ordinary attention.
 os.environ["VLLM_MLA_DISABLE"] = "1"
 os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
-
-
-def lacks(feature: str) -> ConfigError:
-    return ConfigError(
-        f"The portable CPU platform has no {feature}. Use a GPU, or vLLM's own CPU build."
-    )
 
 
 class PortableCpuPlatform(PlatformBase):
@@ -90,19 +85,12 @@ class PortableCpuPlatform(PlatformBase):
         check_load_format(vllm_config)
         if not model.is_hybrid:
             cache.block_size = block_size
-        method = getattr(vllm_config.speculative_config, "method", None)
-        missing = {
-            f"{cache.cache_dtype} KV cache": cache.cache_dtype != "auto",
-            f"speculative decoding by {method}": method not in (None, "ngram", "mtp"),
-            "speculative decoding on a hybrid model": method and model.is_hybrid,
-            "speculative decoding with this version of vLLM": method and STANDALONE_RUNNER,
-            "KV connector beside a sliding window": vllm_config.kv_transfer_config is not None
-            and model.get_sliding_window() is not None,
-            "encoder-decoder attention": model.is_encoder_decoder,
-        }
-        for feature, wanted in missing.items():
-            if wanted:
-                raise lacks(feature)
+        has_window = model.get_sliding_window() is not None
+        refuse_what_the_cpu_lacks(
+            vars(vllm_config) | {"kv_cache_dtype": cache.cache_dtype},
+            Traits(model.is_hybrid, has_window, model.is_encoder_decoder),
+        )
+        moved.check_routed_experts(vllm_config)
         if cache.kv_cache_memory_bytes is None:
             cache.kv_cache_memory_bytes = min(
                 MAX_DEFAULT_KV_BYTES, psutil.virtual_memory().total // 12

@@ -8,11 +8,11 @@ from vllm.model_executor.custom_op import op_registry_oot
 from vllm.model_executor.layers.mamba.abstract import MambaBase
 from vllm.v1.worker.cpu_worker import CPUWorker
 
+from afdserve.vllm_plugin.choices.combinations import lacks
 from afdserve.vllm_plugin.compat import cpu_kernels
 from afdserve.vllm_plugin.compat.construction import on_construction
 from afdserve.vllm_plugin.compat.opaque_moe import make_opaque
 from afdserve.vllm_plugin.compat.ungated import allow_ungated_experts
-from afdserve.vllm_plugin.cpu.platform import lacks
 from afdserve.vllm_plugin.plain_experts import PlainMethod
 from afdserve.vllm_plugin.quantised.loader import read_quantised_checkpoints
 from afdserve.vllm_plugin.weight_guard import WeightGuard

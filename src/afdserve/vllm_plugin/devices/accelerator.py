@@ -1,6 +1,5 @@
 """What GPUs and NPUs share: device indices, and graphs that a collective must stay out of."""
 
-import re
 from typing import Any
 
 import torch
@@ -11,10 +10,10 @@ from afdserve.config import CPU, AfdConfig, Device
 from afdserve.errors import ConfigError
 from afdserve.exchange.transports import shares_lanes
 from afdserve.logs import log
+from afdserve.vllm_plugin.choices.combinations import refuse_offloading
 from afdserve.vllm_plugin.devices import DeviceSupport
 
 MOE_OP = "vllm::afd_moe"
-HOLDS_EXPERTS = re.compile(r"(.*\.)?((routed_)?experts|w(13|2)_\w+|mlp|\w*moe|feed_forward|ffn)")
 
 
 class AcceleratorSupport(DeviceSupport):
@@ -25,16 +24,7 @@ class AcceleratorSupport(DeviceSupport):
             raise ConfigError("For attention on the CPU of this host, set AFD_FORCE_CPU=1.")
 
     def check_offloading(self, args: Any) -> None:
-        """vLLM's offloaders would copy the experts' placeholders, which hold no data."""
-        for flag, size, names in (
-            ("--cpu-offload-params", args.cpu_offload_gb, args.cpu_offload_params),
-            ("--offload-params", args.offload_group_size, args.offload_params),
-        ):
-            if size and (not names or any(map(HOLDS_EXPERTS.fullmatch, names))):
-                raise ConfigError(
-                    "vLLM cannot offload the experts, which FFN ranks hold. Name other weights "
-                    f"with {flag}, or use --ffn-devices cpu and --resident-experts."
-                )
+        refuse_offloading(vars(args))
 
     def adjust_config(self, vllm_config: VllmConfig, config: AfdConfig) -> None:
         if not shares_lanes(config):
