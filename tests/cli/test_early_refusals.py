@@ -84,7 +84,9 @@ def test_its_neighbour_is_passed_on(write, plan, gpus, config, flags):
     [
         ("gpu", {}, "--enable-dbo -sc.method ngram", "speculation on this vLLM's GPU runner"),
         ("cpu", {}, "-sc.method ngram", "no speculative decoding with this version"),
-        ("npu", {}, "--enable-dbo -sc.method ngram", "speculation on Ascend"),
+        ("npu", {}, "--enable-dbo -sc.method ngram", "sparse attention on Ascend"),
+        ("npu", {"index_topk": 8}, "--enable-dbo", "sparse attention on Ascend"),
+        ("gpu", {}, "--enable-dbo -cc.cudagraph_copy_inputs true", "cudagraph_copy_inputs. Drop"),
         ("npu", {}, '--additional-config {"mix_placement":true}', "mix_placement cannot work"),
         ("npu", {}, "--attention 2 --ffn 3", "Two ranks are on NPU 0"),
         ("npu", {}, "--connector local", "Ascend has no local connector"),

@@ -15,6 +15,11 @@ from afdserve.vllm_plugin.compat import has_runner_v1
 HOLDS_EXPERTS = re.compile(r"(.*\.)?((routed_)?experts|w(13|2)_\w+|mlp|\w*moe|feed_forward|ffn)")
 WHOLE_STEP_CONNECTOR = "NixlConnector"
 """Others may take a layer's cache to be complete when its attention returns for the first half."""
+NOT_BESIDE_OVERLAP = (
+    "compilation_config.cudagraph_copy_inputs", "enable_lora", "enable_return_routed_experts",
+    "kv_offloading_size", "kv_sharing_fast_prefill", "offload_group_size",
+)  # fmt: skip
+"""Each keeps one state for a step, which the first half would change under the second."""
 SPARSE_KEYS = ("index_topk", "sparse_attention_config")
 """In the config of a model with sparse attention."""
 
@@ -53,17 +58,19 @@ def draft_has_experts() -> ConfigError:
 def refuse_beside_overlap(given: Fields, model: Traits, backend: str) -> None:
     """With --enable-dbo."""
     connector, drafts = chosen(given, "kv_transfer_config.kv_connector"), speculates(given)
-    switches = "enable_lora", "enable_return_routed_experts", "kv_sharing_fast_prefill"
-    cannot_draft = {"npu": "Ascend", "gpu": None if has_runner_v1() else "this vLLM's GPU runner"}
+    limited = {
+        "npu": {"speculation or sparse attention on Ascend": drafts or model.is_sparse},
+        "gpu": {"speculation on this vLLM's GPU runner": drafts and not has_runner_v1()},
+    }
     obstacles = {
-        **{spelt(name): chosen(given, name) for name in (*switches, "kv_offloading_size")},
+        **{spelt(name): chosen(given, name) for name in NOT_BESIDE_OVERLAP},
         "pooling or encoder-decoder models": given.get("runner") == "pooling"
         or model.is_encoder_decoder,
         f"{connector}, or any KV connector but {WHOLE_STEP_CONNECTOR}": connector
         not in (None, WHOLE_STEP_CONNECTOR),
         "speculative decoding on a hybrid model": drafts and model.is_hybrid,
         "speculative decoding beside sparse attention": drafts and model.is_sparse,
-        f"speculation on {cannot_draft.get(backend)}": drafts and cannot_draft.get(backend),
+        **limited.get(backend, {}),
     }
     for obstacle, present in obstacles.items():
         if present:
