@@ -67,6 +67,9 @@ def make(layout, folder):
             lambda name: re.search(r"experts\.\w+_proj$", name) and writers.mxfp4_blocks,
         )
     writer, settings = LAYOUTS[layout]
+    if settings["quant_method"] == "fp8":  # Or vLLM on a GPU would take the routers for FP8.
+        layers = range(model_config("qwen3_moe").num_hidden_layers)
+        settings = {**settings, "ignored_layers": [f"model.layers.{n}.mlp.gate" for n in layers]}
     return quantised(variants.attentive(folder), settings, lambda x: _is_projection(x) and writer)
 
 
