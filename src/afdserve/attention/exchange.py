@@ -116,5 +116,5 @@ class Exchange(Connections):
     def ring(self) -> None:
         """Wake the FFN ranks. A rank on a GPU calls this as each step begins, outside graphs."""
         if self._residents:
-            self._residents.cache.end_step()
+            self._residents.end_step()
         self._failover.ring_all()

@@ -1,9 +1,9 @@
 """An FFN rank's host copy of the experts: lent to attention ranks, or taken over from one."""
 
+import functools
 import socket
 import threading
 import time
-from concurrent.futures import Future
 
 from afdserve.errors import Refused
 from afdserve.exchange.control.channel import Channel
@@ -11,7 +11,7 @@ from afdserve.exchange.control.handshake import HANDSHAKE_TIMEOUT_S
 from afdserve.exchange.control.messages import Identity, SharedExperts
 from afdserve.exchange.lane.layout import dtype_of
 from afdserve.experts.host_copy import HostCopy
-from afdserve.experts.timing import seconds_for_an_expert
+from afdserve.experts.timing import ROUNDS, ExpertTimer
 from afdserve.ffn.loop import DEVICE_TIMEOUT_S, Loop
 
 OFFER_WAIT_S = 1.0
@@ -25,7 +25,7 @@ class Sharing:
         self.copy: HostCopy | None = None
         """What the rank computes from. Set it before serving."""
         self._offers: dict[Identity, HostCopy] | None = {}
-        self._costs: Future[tuple[float, float]] | None = None
+        self._timer: ExpertTimer | None = None
         self._lock, self._offered = threading.Lock(), threading.Event()
         self._offers_due = time.monotonic() + OFFER_WAIT_S
 
@@ -55,14 +55,13 @@ class Sharing:
         return self.copy
 
     def lend(self, channel: Channel, identity: Identity, loop: Loop) -> None:
-        """The first caller waits while the loop times the experts."""
+        """The caller waits while the loop times the experts, in short calls between its batches."""
         if self.copy is None or channel.socket.family != socket.AF_UNIX:
             raise Refused("it was not started with the same resident_experts")
         executor = loop.executor
         sizes = len(executor.experts), identity.hidden_size, identity.top_k, dtype_of(identity)
         with self._lock:
-            self._costs = self._costs or loop.call(
-                lambda: seconds_for_an_expert(executor.banks, *sizes)
-            )
-        costs = self._costs.result(DEVICE_TIMEOUT_S)
-        channel.send(SharedExperts(self.copy.manifest, *costs), [self.copy.region.fd])
+            timer = self._timer = self._timer or ExpertTimer(executor.banks, *sizes)
+        for tokens in ROUNDS:
+            loop.call(functools.partial(timer.time, tokens)).result(DEVICE_TIMEOUT_S)
+        channel.send(SharedExperts(self.copy.manifest, *timer.seconds()), [self.copy.region.fd])

@@ -1,18 +1,22 @@
 """Resident experts between a real exchange and a real FFN rank, with the toy model."""
 
+import itertools
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import msgspec
 import pytest
 import torch
 
+from afdserve.attention.resident import residents, source
 from afdserve.attention.resident.cache import expert_bytes
 from afdserve.attention.resident.residents import slots_for, work_bytes
 from afdserve.backends.cpu import CpuBackend
 from afdserve.config import parse_config, parse_room
 from afdserve.errors import AfdError, ConfigError, ProtocolError
+from afdserve.experts import timing
 from afdserve.experts.host_copy import HostCopy
 from afdserve.experts.manifest import StoredTensor
 from afdserve.monitor.status_table import print_status
@@ -225,3 +229,24 @@ def test_slots_follow_the_room_and_the_spare_memory():
         slots("100%", 20)
     with pytest.raises(ConfigError, match="less than one expert"):
         slots("1K")
+
+
+def test_rates_from_a_busy_start_are_mended_while_serving(monkeypatch):
+    def sent_so_far():
+        for seed, layer in itertools.product(range(20), range(toy.LAYERS)):
+            assert_answers(exchange, 1, 10 * seed + layer, layer)
+        return exchange.heartbeat().counters.sent_picks
+
+    clock = SimpleNamespace(monotonic=lambda: 0)
+    monkeypatch.setattr(source, "time", clock)
+    monkeypatch.setattr(residents, "_seconds_to_fetch", lambda *_: 1e-3)
+    with Deployment() as d:
+        d.sharing_ffn()
+        with monkeypatch.context() as busy:
+            busy.setattr(timing, "time", SimpleNamespace(perf_counter=itertools.count().__next__))
+            exchange = resident(d, "30%")
+        assert sent_so_far() == 0
+        clock.monotonic = lambda: source.FIRST_RETIMING_S
+        eventually(sent_so_far)
+        (entry,) = d.status().of("attention")
+        assert not entry["failovers"]

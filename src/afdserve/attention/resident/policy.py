@@ -98,7 +98,7 @@ class Policy:
         self, counts: np.ndarray, scores: np.ndarray, slots: np.ndarray, in_flight: int
     ) -> int:
         """How many to fetch into `slots` of the missing experts, which have `counts` picks."""
-        fetch, send, pick = self._state.rates.nanoseconds()
+        fetch, send, pick = self._state.costs.tolist()
         on_cores = send + pick * counts
         link, cores = fetch * in_flight, on_cores.sum()
         for position, (own, score, slot) in enumerate(zip(on_cores, scores, slots, strict=False)):

@@ -74,10 +74,10 @@ def _admit(  # type: ignore[no-untyped-def]
     return admitted, picks, taken
 
 
-@triton.jit(do_not_specialize=["layer", "rows", "fetch_ns", "send_ns", "pick_ns"])
+@triton.jit(do_not_specialize=["layer", "rows"])
 def _plan(  # type: ignore[no-untyped-def]
     ids, real_tokens, last_counts, totals, reported, arrived, depth, fetches,
-    owners, shard_owners, holders, scores, staged, layer, rows, fetch_ns, send_ns, pick_ns,
+    owners, shard_owners, holders, scores, staged, costs, layer, rows,
     K: tl.constexpr, ADAPTS: tl.constexpr, BLOCK_IDS: tl.constexpr, EXPERTS: tl.constexpr,
     SLOTS: tl.constexpr, BLOCK_E: tl.constexpr, BLOCK_S: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
@@ -98,6 +98,7 @@ def _plan(  # type: ignore[no-untyped-def]
     sent, fetched = tl.sum(counts) - resident, resident * 0
 
     if ADAPTS:
+        fetch_ns, send_ns, pick_ns = tl.load(costs), tl.load(costs + 1), tl.load(costs + 2)
         score = tl.load(scores + first + experts, exists, other=0)
         gap = tl.minimum(counts, tokens) * (FULL_SCORE // tl.maximum(tokens, 1)) - score
         score += gap >> tl.where(tokens * K >= PREFILL_PICKS * EXPERTS, PREFILL_SHIFT, DECODE_SHIFT)
@@ -170,7 +171,7 @@ class KernelPolicy:
 
     def __init__(self, state: CacheState, reported: torch.Tensor) -> None:
         """`reported` is like the state's `totals`, in pinned host memory, and follows them."""
-        self._state, self._reported, self._costs = state, reported, state.rates.nanoseconds()
+        self._state, self._reported = state, reported
         self._last_counts = state.owners.new_zeros(state.experts)
         self._tables = state.owners, state.shard_owners, state.holders, state.scores, state.staged
         block_e, block_s = (
@@ -185,7 +186,7 @@ class KernelPolicy:
         block, warps = (256, self._warps) if ids.numel() <= 1024 else (4096, 16)
         _plan[(1,)](
             ids, real_tokens, self._last_counts, state.totals, self._reported, state.arrived,
-            state.depth, state.fetches, *self._tables, layer, len(ids), *self._costs,
+            state.depth, state.fetches, *self._tables, state.costs, layer, len(ids),
             ids.shape[1], state.adapts, block, *self._sizes, num_warps=warps, **self._early,
         )  # fmt: skip
 

@@ -4,7 +4,6 @@ import itertools
 import math
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import torch
 
@@ -30,6 +29,7 @@ from afdserve.experts.reference import ExpertWeights
 from afdserve.logs import log
 
 ROUNDS = 7
+NOTABLE_GAIN = 1.25
 TIMED_EXPERTS = 4
 GIB = 1 << 30
 
@@ -82,47 +82,52 @@ def _seconds_to_fetch(layers: list[ExpertWeights], backend: Backend) -> float:
     return min(backend.seconds_between(*span) for span in spans) / count
 
 
-def _open_cache(
-    source: ExpertSource, owners: torch.Tensor, slots: int, backend: Backend
-) -> RunCaches:
-    layers = source.copy.layers()
-    usual = max((layers[run] for run in runs_of(layers)), key=len)
+def _usual(layers: list[ExpertWeights]) -> list[ExpertWeights]:
+    return max((layers[run] for run in runs_of(layers)), key=len)
+
+
+def _pin(source: ExpertSource, backend: Backend) -> tuple[list[ExpertWeights], float]:
+    """The layers at the device's addresses, and the time to fetch an expert."""
     try:
-        mapped = source.copy.layers(backend)
-        fetch_s = _seconds_to_fetch(usual, backend)
+        return source.copy.layers(backend), _seconds_to_fetch(_usual(source.copy.layers()), backend)
     except AfdError as error:
         log.warning(
             "The experts in host memory cannot be pinned (%s), so the resident ones never change. "
             "Raise the limit on locked memory, or free some.", error,
         )  # fmt: skip
-        mapped, fetch_s = [], math.inf
-    # Each tensor-parallel rank has a link of its own, but they share the cores.
-    sharers = owners.shape[1] / len(own_experts(owners))
-    rates = Rates(fetch_s, sharers * source.shared.send_s, sharers * source.shared.pick_s)
-
-    def open_cache(run: slice, own: int) -> ResidentCache:
-        if not backend.graphs:
-            return HostCache(layers[run], owners[run], own, rates)
-        from afdserve.attention.resident.stream_cache import StreamCache
-
-        return StreamCache(layers[run], owners[run], own, rates, mapped[run])
-
-    caches, size = RunCaches(layers, slots, open_cache), expert_bytes(usual[0])
-    log.info(
-        "%d of %d experts (%.2f GiB) are resident on %s. Host memory has them all (%.2f GiB); a "
-        "missing one is fetched at %.1f GB/s, or computed there at %.1f GB/s.",
-        caches.slots, owners.numel(), caches.bytes / GIB, backend.device,
-        source.copy.manifest.size / GIB, size / fetch_s / 1e9, size / source.shared.send_s / 1e9,
-    )  # fmt: skip
-    return caches
+        return [], math.inf
 
 
-@dataclass
 class Residents:
-    source: ExpertSource
-    cache: RunCaches
-    bytes: int
-    """Of device memory, for the slots and their work."""
+    def __init__(self, source: ExpertSource, slots: int, context: LaneContext) -> None:
+        layers, owners, backend = source.copy.layers(), context.owners, context.backend
+        self.source, self._size = source, expert_bytes(_usual(layers)[0])
+        mapped, self._fetch_s = _pin(source, backend)
+        # Each tensor-parallel rank has a link of its own, but they share the cores.
+        self._sharers = owners.shape[1] / len(own_experts(owners))
+        self._timed = source.shared
+
+        def open_cache(run: slice, own: int) -> ResidentCache:
+            if not backend.graphs:
+                return HostCache(layers[run], owners[run], own, self._rates())
+            from afdserve.attention.resident.stream_cache import StreamCache
+
+            return StreamCache(layers[run], owners[run], own, self._rates(), mapped[run])
+
+        self.cache = cache = RunCaches(layers, slots, open_cache)
+        self.bytes = cache.bytes + work_bytes(layers[0], context.capacity * context.identity.top_k)
+        """Of device memory, for the slots and their work."""
+        log.info(
+            "%d of %d experts (%.2f GiB) are resident on %s. Host memory has them all (%.2f GiB); "
+            "a missing one is fetched at %.1f GB/s, or computed there at %.1f GB/s.",
+            cache.slots, owners.numel(), cache.bytes / GIB, backend.device,
+            source.copy.manifest.size / GIB, self._size / self._fetch_s / 1e9,
+            self._size / self._timed.send_s / 1e9,
+        )  # fmt: skip
+
+    def _rates(self) -> Rates:
+        timed = self._timed
+        return Rates(self._fetch_s, self._sharers * timed.send_s, self._sharers * timed.pick_s)
 
     @classmethod
     def keep(
@@ -145,8 +150,18 @@ class Residents:
             log.info("No experts are resident: the KV cache leaves no room.")
             source.copy.region.close()
             return None
-        cache = _open_cache(source, context.owners, slots, context.backend)
-        return cls(source, cache, cache.bytes + work_bytes(layers[0], picks))
+        return cls(source, slots, context)
+
+    def end_step(self) -> None:
+        """As `ResidentCache.end_step`. It also mends rates that were measured on a busy host."""
+        self.cache.end_step()
+        self.source.retime_if_due()
+        if (timed := self.source.shared) is not self._timed:
+            before, self._timed = self._timed, timed
+            self.cache.set_rates(self._rates())
+            if before.send_s > NOTABLE_GAIN * timed.send_s:
+                rate = self._size / timed.send_s / 1e9
+                log.info("A missing expert is now computed in host memory at %.1f GB/s.", rate)
 
     def dispatch(self, lane: SharedLane, layer: int, batch: Routed, rows: range) -> torch.Tensor:
         """As `Lane.dispatch`, and returns the sum over the picks that this rank then owns."""

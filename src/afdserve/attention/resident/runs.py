@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from afdserve.attention.resident.cache import ResidentCache, expert_bytes, runs_of
-from afdserve.attention.resident.state import PickCounts
+from afdserve.attention.resident.state import PickCounts, Rates
 from afdserve.experts.reference import ExpertWeights
 
 
@@ -48,6 +48,10 @@ class RunCaches:
     def end_step(self) -> None:
         for cache in self._caches:
             cache.end_step()
+
+    def set_rates(self, rates: Rates) -> None:
+        for cache in self._caches:
+            cache.state.set_rates(rates)
 
     def pick_counts(self) -> PickCounts:
         counts = [cache.pick_counts() for cache in self._caches]

@@ -72,7 +72,8 @@ class CacheState:
         self.slots = slots = min(slots, layers * len(own))
         if not 0 < slots <= MAX_SLOTS:
             raise ConfigError(f"Room for {slots} resident experts is outside 1 to {MAX_SLOTS}.")
-        self.rates = rates
+        self.costs = owners.new_tensor(rates.nanoseconds())
+        """The `Rates`, in nanoseconds."""
         self.adapts = slots < layers * len(own) and math.isfinite(rates.fetch_s)
         """Whether the residents can change."""
         self.most_staged = min(slots, len(own)) // 4 if self.adapts else 0
@@ -102,6 +103,10 @@ class CacheState:
         """How many experts to stage next."""
         self.totals = owners.new_zeros(len(PickCounts._fields), dtype=torch.int64)
         """int64: the `PickCounts` so far."""
+
+    def set_rates(self, rates: Rates) -> None:
+        """Outside any graph. It neither waits for the device, nor changes `adapts`."""
+        self.costs.copy_(torch.tensor(rates.nanoseconds(), device="cpu").int(), non_blocking=True)
 
     def stages_after(self, layer: int, picks: int) -> bool:
         """Whether a step of so many picks a layer should stage experts of the next layer."""
