@@ -12,6 +12,7 @@ from tests.integration.servers import DBO, SMALL, Servers
 
 pytestmark = [pytest.mark.engine, pytest.mark.slow]
 NORM = "model.layers.1.input_layernorm.weight"
+KEYS = "model.layers.1.self_attn.k_proj.weight"
 RECIPES = {
     "DeepEPM2NAFDConnector": (
         {"connector_extra_config": {"payload_format": "fp8_block128_fp32"}},
@@ -44,21 +45,25 @@ def test_both_roles_start_from_one_line_of_the_afd_plugin(checkpoint, connector)
 
 
 @pytest.mark.parametrize(
-    ("length", "says"),
+    ("name", "change", "ranks", "says"),
     [
-        (5, f"{NORM} .*does not fit the model"),
-        (0, f"lacks 1 of the model's weights, such as {NORM}"),
+        (NORM, lambda x: x[:5], "-tp=1", f"{NORM} .*does not fit the model"),
+        (NORM, None, "-dp=2", f"lacks 1 of the model's weights, such as {NORM}"),
+        (KEYS, lambda x: x[:-8], "-tp=2", f"{KEYS} .*does not fit the model"),
+        (KEYS, lambda x: x.repeat(2, 1), "-tp=1", f"{KEYS} .*does not fit the model"),
     ],
+    ids=["short", "absent", "short for the last rank", "too large"],
 )
 def test_an_attention_weight_that_is_misshapen_or_absent_is_named(
-    checkpoint, tmp_path, length, says
+    checkpoint, tmp_path, name, change, ranks, says
 ):
     folder = shutil.copytree(checkpoint("qwen3_moe"), tmp_path / "model")
     weights = load_file(folder / "model.safetensors")
-    norm = weights.pop(NORM)
-    save_file(weights | ({NORM: norm[:length]} if length else {}), folder / "model.safetensors")
+    weight = weights.pop(name)
+    save_file(weights | ({name: change(weight)} if change else {}), folder / "model.safetensors")
     with Servers() as servers:
-        ports = ["--port", servers.port, "--afd-port", servers.afd_port]
-        child = servers.start("afd serve", [*AFD, "serve", folder, "--ffn", 0, *ports, *SMALL])
+        flags = ["--port", servers.port, "--afd-port", servers.afd_port, ranks, *SMALL]
+        child = servers.start("afd serve", [*AFD, "serve", folder, "--ffn", 0, *flags])
         assert child.process.wait(480) == 1
         assert re.search(says, child.describe_exit()) and str(folder) in child.describe_exit()
+        assert not servers.logged("Traceback")

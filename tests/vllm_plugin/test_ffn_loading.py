@@ -106,7 +106,7 @@ def _reshaped(part, change):
 
 
 FAULTS = {
-    "truncated": (lambda _, path: path.write_bytes(path.read_bytes()[:-999]), "it ends before"),
+    "truncated": (lambda _, path: path.write_bytes(path.read_bytes()[:-999]), "is cut short"),
     "missing": (lambda _, path: path.unlink(), "missing|No such file"),
     "short expert": (_reshaped("experts.3.gate_proj", lambda x: x[:-8]), "experts.3.gate_proj"),
     "wide expert": (_reshaped("experts.3.down_proj", lambda x: x.repeat(1, 2)), "3.down_proj"),

@@ -20,12 +20,11 @@ from afdserve.bench import timing
 from afdserve.bench.child import run_child
 from afdserve.bench.engines import engine_flags, unless_it_fails
 from afdserve.bench.server import MARGIN, Client, Prompt, server
-from afdserve.config import CPU, parse_config, parse_room
+from afdserve.config import CPU, GIB, parse_config, parse_room
 from afdserve.monitor.status import read_status
 from afdserve.plan.profile import Hardware, Row
 from afdserve.plan.shape import Shape
 
-GIB = 1 << 30
 PLAIN_RESERVE = 1.5 * GIB
 """What vLLM holds of the card beside weights and cache."""
 PROMPT_TOKENS = 16

@@ -19,6 +19,7 @@ from afdserve.vllm_plugin.choices import ascend, combinations, fields_of
 from afdserve.vllm_plugin.choices.fields import Fields, chosen
 from afdserve.vllm_plugin.choices.refused import ONLINE_QUANTISATIONS
 from afdserve.vllm_plugin.command_lines import number_of_flag
+from afdserve.vllm_plugin.quantised.model_config import check_cpu_flags
 from afdserve.vllm_plugin.quantised.scheme import scheme_of, unsupported
 
 LONG_CONTEXT = "VLLM_ALLOW_LONG_MAX_MODEL_LEN"
@@ -45,6 +46,9 @@ def check_servable(
             raise unsupported("GGUF")
         if scheme:
             scheme.check()
+        if checkpoint.config:
+            given = fields_of(flags)
+            check_cpu_flags(scheme, chosen(given, "quantization"), chosen(given, "load_format"))
     if scheme and scheme.method == "bitsandbytes" and shards > 1:
         raise ConfigError("vLLM reads bitsandbytes' scales for all experts at once. Use --ffn 1.")
     longest, asked = longest_context(checkpoint.config), number_of_flag(flags, "--max-model-len")

@@ -6,12 +6,12 @@ from functools import cache, cached_property
 from statistics import NormalDist
 from typing import NamedTuple
 
+from afdserve.config import GIB
 from afdserve.plan.mixers import ACTIVATION_BYTES
 from afdserve.plan.quantisation import FP8, MXFP4, NVFP4, UNQUANTISED
 from afdserve.plan.shape import Shape
 from afdserve.plan.tuning import DEFAULT_TUNING, Tuning
 
-GIB = 1 << 30
 USABLE_MEMORY = 0.9
 RESERVED_BYTES = 3 * GIB
 FLOPS_A_STATE_BYTE = 2

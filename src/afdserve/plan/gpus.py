@@ -3,7 +3,8 @@
 import re
 from typing import Any
 
-from afdserve.plan.costs import GIB, Gpu
+from afdserve.config import GIB
+from afdserve.plan.costs import Gpu
 
 READ_SHARE, FLOPS_SHARE = 0.92, 0.8
 """Of a data sheet's rates: the mean of what an H100 and an H200 were measured at."""

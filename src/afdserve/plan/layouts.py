@@ -3,7 +3,7 @@
 import shlex
 from typing import NamedTuple
 
-from afdserve.plan.costs import GIB
+from afdserve.config import GIB
 from afdserve.plan.load import Run
 from afdserve.plan.offload import InHostMemory, Resident
 from afdserve.plan.split import Split

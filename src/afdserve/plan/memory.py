@@ -13,7 +13,7 @@ import psutil
 from afdserve.backends.devices import Accelerators, accelerators_among
 from afdserve.backends.hardware import hardware
 from afdserve.backends.limits import memory_quota
-from afdserve.config import CPU, parse_config, parse_each
+from afdserve.config import CPU, GIB, parse_config, parse_each
 from afdserve.errors import ConfigError
 from afdserve.exchange.transports import shares_lanes
 from afdserve.launch.checks import check_servable
@@ -24,7 +24,6 @@ from afdserve.plan.model import Model, read_model
 from afdserve.plan.shape import describe
 from afdserve.vllm_plugin.command_lines import flag_value, has_flag, number_of_flag
 
-GIB = 1 << 30
 DEFAULT_UTILIZATION = 0.92
 """vLLM's."""
 CARD_RESERVE = 2.5 * GIB

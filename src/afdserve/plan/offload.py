@@ -5,7 +5,8 @@ from abc import abstractmethod
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
-from afdserve.plan.costs import GIB, Costs, Work
+from afdserve.config import GIB
+from afdserve.plan.costs import Costs, Work
 from afdserve.plan.server import Server, Step, in_turn
 
 PCIE_SHARE = 0.75

@@ -8,10 +8,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from afdserve.config import suggestion
+from afdserve.config import GIB, suggestion
 from afdserve.errors import ConfigError
 from afdserve.plan.commands import HostCommands, Writer
-from afdserve.plan.costs import GIB, Costs, Gpu
+from afdserve.plan.costs import Costs, Gpu
 from afdserve.plan.fit import fit, gpu_of, measurements
 from afdserve.plan.gpus import GPUS, named_in
 from afdserve.plan.layouts import Layout, Plan

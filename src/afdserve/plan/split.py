@@ -5,9 +5,9 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from afdserve.config import EXTRA, MAX_LANE_TOKENS, ConnectorSettings
+from afdserve.config import EXTRA, GIB, MAX_LANE_TOKENS, ConnectorSettings
 from afdserve.experts import MAX_BATCH_REQUESTS
-from afdserve.plan.costs import GIB, Costs, Work
+from afdserve.plan.costs import Costs, Work
 from afdserve.plan.server import Server, Step, in_turn, queued
 
 DEFAULTS = ConnectorSettings()

@@ -19,6 +19,7 @@ from afdserve.config import MAX_NAME
 from afdserve.errors import ConfigError
 from afdserve.exchange.control.fingerprint import Held, fingerprint
 from afdserve.exchange.control.messages import MAX_LAYERS, Identity
+from afdserve.vllm_plugin.choices.combinations import no_layer_left, online_quantisation
 from afdserve.vllm_plugin.command_lines import SEEDED_FORMAT
 from afdserve.vllm_plugin.compat import hook
 from afdserve.vllm_plugin.quantised.model_config import stored_scheme
@@ -135,7 +136,7 @@ def _brief(values: list[object]) -> str:
 
 def identify(vllm_config: VllmConfig, layers: list[Layer]) -> Identity:
     if not layers:
-        raise ConfigError("--resident-layers leaves no layer for FFN ranks. Lower it, or say all.")
+        raise no_layer_left()
     if len(layers) > MAX_LAYERS:
         raise ConfigError(f"{len(layers)} expert layers are more than the limit, {MAX_LAYERS}.")
     shapes = {
@@ -176,7 +177,4 @@ def with_own_loader(layer: RoutedExperts, *arguments: Any) -> list[Any]:
 
 def refuse_online_quantization(layer: RoutedExperts) -> None:
     if getattr(layer.quant_method, "uses_meta_device", False):
-        raise ConfigError(
-            "AFD cannot quantise experts while loading them. Use a checkpoint that is already "
-            "quantised, and drop --quantization."
-        )
+        raise online_quantisation()

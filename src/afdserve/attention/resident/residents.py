@@ -21,7 +21,7 @@ from afdserve.attention.resident.source import ExpertSource
 from afdserve.attention.resident.state import MAX_SLOTS, Rates, own_experts
 from afdserve.backends.base import Backend
 from afdserve.backends.cpu import host
-from afdserve.config import Room
+from afdserve.config import GIB, Room
 from afdserve.errors import AfdError, ConfigError
 from afdserve.exchange.control.messages import Caller
 from afdserve.exchange.lane.base import LaneContext, Routed, SharedLane
@@ -31,7 +31,6 @@ from afdserve.logs import log
 ROUNDS = 7
 NOTABLE_GAIN = 1.25
 TIMED_EXPERTS = 4
-GIB = 1 << 30
 
 
 def work_bytes(layer: ExpertWeights, picks: int) -> int:

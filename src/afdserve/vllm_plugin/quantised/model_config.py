@@ -39,20 +39,29 @@ def _hide(verify: Callable[[Any], None], model: Any) -> None:
                 vars(owner).pop(key, None)
         # On such a checkpoint, --quantization only chooses among a GPU's kernels.
         model.quantization = model.model_arch_config.quantization_config = None
-    elif model.quantization is not None:
-        raise ConfigError(
-            f"The CPU cannot quantise a model to {model.quantization} while loading it. Use a "
-            "checkpoint that is already quantised, and drop --quantization."
-        )
+    check_cpu_flags(scheme, quantization=model.quantization)
     verify(model)
 
 
-def check_load_format(vllm_config: Any) -> None:
-    given = vllm_config.load_config.load_format
-    if hidden_scheme(vllm_config.model_config) and given not in FILE_FORMATS + RANDOM_FORMATS:
+def check_cpu_flags(
+    scheme: Scheme | None, quantization: str | None = None, load_format: str | None = None
+) -> None:
+    """`scheme` is the checkpoint's."""
+    if quantization and not scheme:
         raise ConfigError(
-            f"--load-format {given} cannot load a quantised checkpoint on the CPU. Drop the flag."
+            f"The CPU cannot quantise a model to {quantization} while loading it. Use a "
+            "checkpoint that is already quantised, and drop --quantization."
         )
+    if scheme and load_format and str(load_format).lower() not in FILE_FORMATS + RANDOM_FORMATS:
+        raise ConfigError(
+            f"--load-format {load_format} cannot load a quantised checkpoint on the CPU. Drop the "
+            "flag."
+        )
+
+
+def check_load_format(vllm_config: Any) -> None:
+    scheme = hidden_scheme(vllm_config.model_config)
+    check_cpu_flags(scheme, load_format=vllm_config.load_config.load_format)
 
 
 def hide_from_vllm() -> None:
