@@ -13,6 +13,7 @@ from afdserve.bench.defaults import CPU_MODEL, DEFAULTS
 from afdserve.bench.senders import _rate, served_seconds
 from afdserve.cli import bench as command
 from afdserve.plan.profile import read_profile
+from benchmarks import race_chart
 from benchmarks.chart import chart
 
 ROOT = Path(__file__).parents[2]
@@ -132,3 +133,12 @@ def test_stored_profiles_open_whole(path):
 def test_the_manuals_chart_shows_the_stored_profile():
     drawn = chart(read_profile(ROOT / "benchmarks/profiles/experts.json"))
     assert drawn == (ROOT / "docs/experts.svg").read_text()
+
+
+def test_the_readmes_chart_shows_the_manuals_figures():
+    race = json.loads((ROOT / "benchmarks/race.json").read_text())
+    assert race_chart.chart(race) == (ROOT / "docs/race.svg").read_text()
+    rows = (ROOT / "docs/performance.md").read_text().replace("*", "").splitlines()
+    for engines in race["runs"].values():
+        for times in engines.values():
+            assert any(all(f"| {ms} |" in row for ms in times) for row in rows), times

@@ -38,23 +38,22 @@ def test_a_small_shard_with_many_senders_waits_for_its_loop():
     assert layer.gpu < 100e-6 and layer.busy == pytest.approx(160e-6, rel=0.05)
 
 
+RECORDED = {"num_experts": 64, "num_experts_per_tok": 6, "moe_intermediate_size": 1408}
+
+
 @pytest.mark.parametrize(
-    ("share", "hit_rate", "work", "measured_ms"),
+    ("experts", "rates", "hit_rates", "measured_ms"),
     [
-        (0.2, 0.79, Work(1, 256), 4.98),
-        (0.2, 0.54, Work(8, 64), 39.1),
-        (0.45, 0.92, Work(1, 256), 3.41),
-        (0.45, 0.83, Work(8, 64), 17.6),
-        (0.2, 0.2, Work(0, 0, 512, 256), 151),
-        (0.2, 0.2, Work(0, 0, 4096, 2048), 224),
-        (0.45, 0.45, Work(0, 0, 512, 256), 102),
-        (0.45, 0.45, Work(0, 0, 4096, 2048), 156),
+        ({}, (53.9e9, 112.5e9), [0.79, 0.55, 0.53], [4.72, 34.0, 91.0, 139, 213]),
+        (RECORDED, (53.0e9, 103.1e9), [0.41, 0.39, 0.38], [10.9, 53.9, 115, 160, 245]),
     ],
 )
-def test_steps_with_resident_experts(share, hit_rate, work, measured_ms):
-    host, costs = Host(54.5e9, 81.5e9, hit_rate), h100(QWEN3_30B | {"num_hidden_layers": 16})
-    step = Resident(costs, 1, 1, host=host, requests=8, share=share).step(work, work.tokens)
-    assert 1e3 * step.seconds == pytest.approx(measured_ms, rel=0.2)
+def test_steps_with_resident_experts(experts, rates, hit_rates, measured_ms):
+    costs = h100(QWEN3_30B | experts | {"num_hidden_layers": 16})
+    works = Work(1, 256), Work(8, 64), Work(32, 32), Work(0, 0, 512, 256), Work(0, 0, 4096, 2048)
+    for work, hit_rate, ms in zip(works, [*hit_rates, 0.2, 0.2], measured_ms, strict=True):
+        server = Resident(costs, 1, 1, host=Host(*rates, hit_rate), requests=32, share=0.2)
+        assert 1e3 * server.step(work, work.tokens).seconds == pytest.approx(ms, rel=0.2)
 
 
 @pytest.mark.parametrize(
