@@ -58,7 +58,9 @@ class ExpertSource:
     def _retime(self) -> None:
         if lender := self._lender.welcome:
             with contextlib.suppress(OSError, AfdError), self._borrowed(lender) as (timed, _):
-                self.shared = SharedExperts(self.shared.manifest, timed.send_s, timed.pick_s)
+                best = self.shared  # A restarted FFN rank does not know the earlier times.
+                if timed.send_s <= best.send_s:
+                    self.shared = SharedExperts(best.manifest, timed.send_s, timed.pick_s)
 
     def offer(self, starting: Welcome) -> None:
         """To an FFN rank that has yet to load. One on another host simply loads its own."""
