@@ -78,6 +78,7 @@ def check_table(state):
 def twin_of(state):
     """The reference policy, on a copy of `state` in host memory."""
     twin = CacheState(state.shard_owners.cpu().clone(), state.slots, RATES)
+    twin.adapts, twin.most_staged = state.adapts, state.most_staged
     for name, value in vars(state).items():
         if isinstance(value, torch.Tensor):
             getattr(twin, name).copy_(value)

@@ -3,6 +3,7 @@
 It is a process of its own because Triton chooses the interpreter as kernels are defined.
 """
 
+import math
 import random
 import sys
 from unittest import mock
@@ -73,6 +74,9 @@ def briefly():
 
 
 def at_length():
+    layers, rates = cases.seeded_layers(2, 8, 32, 16, torch.float16), Rates(math.inf, 1e-4, 0)
+    unpinned = StreamCache(layers, cases.shard_table(2, 8), 5, rates, [])
+    cases.check_steps(unpinned, layers, [(3, 3), (22, 22)], 3)
     assert min(check(8, [(3, 2), (22, 22), (22, 22), (1, 1)], count=3)) > 0
     check(1, [(2, 0), (2, 2)], count=1, activation="swigluoai", biases=True, gain=6, width=24)
     check(8, [(2, 2)], count=1, activation="gelu", weight_on_input=True, biases=True)

@@ -1,5 +1,6 @@
 """Compiles what StreamCache launches for each generation of card. It needs no GPU."""
 
+import dataclasses
 import re
 
 import pytest
@@ -17,6 +18,7 @@ from afdserve.backends.cpu import CpuBackend
 from afdserve.experts.cuda.card import Card
 from afdserve.experts.cuda.slot_experts import SlotExperts
 from afdserve.experts.cuda.tiles import PACKED, WIDE
+from afdserve.experts.formats import Packed
 from tests.attention.resident import cases
 from tests.experts.packed_cases import seeded_layer
 
@@ -92,3 +94,12 @@ def test_packed_experts_compile_without_fp8_or_fp4_instructions(card, name):
     fetch(layer, layer, torch.zeros(2, dtype=torch.int32))
     code = [kernel.asm["ptx"] for kernel in card[1] if kernel.name == "multiply"]
     assert len(code) == 2 and all("mma" in x and not re.search("e4m3|e2m1|ue8m0", x) for x in code)
+
+
+def test_activation_order_leaves_the_second_products_code_as_it_is(card):
+    ordered = seeded_layer("int4-ordered", 1, 512, 256)
+    packings = [dataclasses.replace(packing, order=None) for packing in ordered.format.packings]
+    for layer in (ordered, dataclasses.replace(ordered, format=Packed(tuple(packings)))):
+        products(card[0], layer, 512, PACKED[16])
+    _, down, _, plain_down = (x.asm["ptx"] for x in card[1] if x.name == "multiply")
+    assert down == plain_down and sum(x.name == "reorder_rows" for x in card[1]) == 2

@@ -18,7 +18,7 @@ def arguments_for(given: packing.Packing) -> tuple[Any, Any]:
     """`packed_product`'s `packing` and `LAYOUT`."""
     layout, (groups, lanes) = given.layout, given.scales.shape[2:]
     factor_lanes = 0 if given.factors is None else given.factors.shape[-1]
-    tensors = tuple(getattr(given, name) for name in given.PARTS)
+    tensors = given.scales, given.zeros, given.factors
     return tensors, (layout.kind, layout.group, groups, lanes, factor_lanes)
 
 
@@ -78,7 +78,8 @@ def packed_product(  # type: ignore[no-untyped-def]
 ):  # fmt: skip
     """float32 [lines, picks]: a slot's `line`s times those of the `rows` that are `real`.
 
-    If 16 divides N, lines must come in aligned runs of eight, or their results be dropped.
+    The rows must be in the order of the stored columns. If 16 divides N, lines must come in
+    aligned runs of eight, or their results be dropped.
     """
     KIND: tl.constexpr = LAYOUT[0]
     GROUP: tl.constexpr = LAYOUT[1]
@@ -111,8 +112,6 @@ def packed_product(  # type: ignore[no-untyped-def]
         else:
             words = tl.load(source, at // IN_WORD + word < WORDS, other=0)
             wanted &= column[None, :] < DEPTH
-        if packing[3] is not None:
-            column = tl.load(packing[3] + slot * DEPTH + column, column < DEPTH, other=0)
         values = tl.load(rows[:, None] + column[None, :], wanted, other=0.0)
 
         first = at if GROUPS == 1 or GROUP % STEP == 0 else at + word * IN_WORD

@@ -11,6 +11,7 @@ from afdserve.experts.cuda.slot_kernels import (
     SUM_COLUMNS,
     group_picks,
     multiply,
+    reorder_rows,
     sum_picks,
 )
 from afdserve.experts.cuda.tiles import PACKED, WIDE, Tile, choose_tiles
@@ -29,7 +30,9 @@ class SlotExperts:
         self._slots, self._first, self._card = slots, first, card
         self._early = backend_of(slots.up.device).early_launch
         self._tiles, self._packed = WIDE, [(None, None)] * 2
+        self._orders: list[torch.Tensor | None] = [None, None]
         if isinstance(slots.format, Packed):
+            self._orders = [packing.order for packing in slots.format.packings]
             self._tiles, self._packed = PACKED, list(map(arguments_for, slots.format.packings))
 
     def __call__(
@@ -62,16 +65,25 @@ class SlotExperts:
             picks, entries, groups, order, total, self._first, block, num_warps=warps,
             **self._early,
         )  # fmt: skip
-        for which, tile, activation, operands in (
-            (UP, up, slots.activation, (slots.up, slots.up_bias, hidden, on_input, active)),
-            (DOWN, down, None, (slots.down, slots.down_bias, active, None, parts)),
+        matrices = (slots.up, slots.up_bias), (slots.down, slots.down_bias)
+        for which, tile, activation, rows, shared, results in (
+            (UP, up, slots.activation, hidden, top_k, (on_input, active)),
+            (DOWN, down, None, active, 1, (None, parts)),
         ):
             height, depth = ((lines, size), (size, width))[which]
+            if (orders := self._orders[which]) is not None:
+                spare = (parts, active)[which]
+                reorder_rows[(total,)](
+                    rows, picks, orders, spare, self._first, shared, depth,
+                    triton.next_power_of_2(depth), num_warps=8, **self._early,
+                )  # fmt: skip
+                rows, shared = spare, 1
             items = min(total, experts + total // tile.picks) * triton.cdiv(height, tile.lines)
             multiply[(min(items, tile.waves * self._card.multiprocessors or items),)](
-                *operands, groups, order, experts, triton.next_power_of_2(experts), height, depth,
-                top_k, activation, tile.picks, tile.few, tile.lines, tile.step, tile.stages,
-                "evict_last" if tile.keep else "", *self._packed[which],
+                *matrices[which], rows, *results, groups, order, experts,
+                triton.next_power_of_2(experts), height, depth, shared, activation, tile.picks,
+                tile.few, tile.lines, tile.step, tile.stages, "evict_last" if tile.keep else "",
+                *self._packed[which],
                 num_warps=tile.warps, num_stages=tile.stages, **self._early,
             )  # fmt: skip
         sum_picks[(tokens, triton.cdiv(size, SUM_COLUMNS.value))](

@@ -43,6 +43,26 @@ def group_picks(  # type: ignore[no-untyped-def]
 
 
 @triton.jit
+def reorder_rows(  # type: ignore[no-untyped-def]
+    x, picks, orders, out,
+    FIRST: tl.constexpr, K: tl.constexpr, DEPTH: tl.constexpr, BLOCK: tl.constexpr,
+    EARLY: tl.constexpr,
+):  # fmt: skip
+    """out[pick] = x[pick // K][orders[slot]], for activation order. With K = 1, `out` may be `x`.
+
+    Gathering inside the product is slow, and on Hopper Triton 3.6 gets it wrong from 32 picks on.
+    """
+    after_previous(EARLY)
+    pick, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    slot = tl.load(picks + pick).to(tl.int64) - FIRST
+    wanted = (slot >= 0) & (column < DEPTH)
+    source = tl.load(orders + slot * DEPTH + column, wanted, other=0)
+    values = tl.load(x + pick // K * DEPTH + source, wanted)
+    tl.debug_barrier()
+    tl.store(out + pick * DEPTH + column, values, wanted)
+
+
+@triton.jit
 def _activate(gate, up, ACTIVATION: tl.constexpr):  # type: ignore[no-untyped-def]
     if ACTIVATION == "silu":
         result = gate * tl.sigmoid(gate) * up
@@ -69,7 +89,7 @@ def _multiply_tile(  # type: ignore[no-untyped-def]
     """One tile of a slot's lines, times the rows of the first `count` picks of `order`."""
     real, line, depth = tl.arange(0, PICKS) < count, tl.arange(0, LINES), tl.arange(0, STEP)
     pick = tl.load(order + tl.arange(0, PICKS), real, other=0).to(tl.int64)
-    row = pick if ACTIVATION is None else pick // K
+    row = pick // K
     if ACTIVATION is None or ACTIVATION == UNGATED:
         line = tl.minimum(tile * LINES + line, N - 1)
     else:
@@ -132,9 +152,8 @@ def multiply(  # type: ignore[no-untyped-def]
 ):  # fmt: skip
     """out[pick] = matrices[slot] @ row * weights[pick] + biases[slot], each [N] of [N, DEPTH].
 
-    With an `ACTIVATION`, the row is the token's, and a gate halves the result. Without, the row
-    is the pick's, and `groups` must be older than the kernel before this one. Packed matrices
-    have a `packing` and a `LAYOUT`.
+    K picks share a row. An `ACTIVATION` with a gate halves the result. Without one, `groups` must
+    be older than the kernel before this one. Packed matrices have a `packing` and a `LAYOUT`.
     """
     if ACTIVATION is not None:
         after_previous(EARLY)
