@@ -57,11 +57,15 @@ def test_steps_with_resident_experts(experts, rates, hit_rates, measured_ms):
 
 
 @pytest.mark.parametrize(
-    ("kind", "share", "measured_ms"), [(Resident, 0, 56.6), (Offloaded, 10 / 48, 70.5)]
+    ("kind", "share", "measured_ms"),
+    [(Resident, 604 / 6144, [20.1, 152, 475]), (Offloaded, 10 / 48, [61.0, 324, 1065])],
 )
-def test_a_request_with_no_resident_experts_and_with_vllms_offload(kind, share, measured_ms):
-    server = kind(h100(QWEN3_30B), 1, 1, host=Host(48e9), requests=1, share=share)
-    assert 1e3 * server.step(Work(1, 64), 1).seconds == pytest.approx(measured_ms, rel=0.2)
+def test_all_layers_in_16_gib_and_with_vllms_offload(kind, share, measured_ms):
+    works = Work(1, 256), Work(8, 64), Work(0, 0, 512, 256)
+    for work, hit_rate, ms in zip(works, (0.58, 0.34, 0.1), measured_ms, strict=True):
+        host = Host(52.5e9, 80.6e9, hit_rate)
+        server = kind(h100(QWEN3_30B), 1, 1, host=host, requests=8, share=share)
+        assert 1e3 * server.step(work, work.tokens).seconds == pytest.approx(ms, rel=0.2)
 
 
 def test_a_profile_of_a_slower_engine_lowers_the_projection(folder, tmp_path, capsys):
