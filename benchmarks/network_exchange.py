@@ -42,9 +42,9 @@ TENFOLD_TOKENS = (10, 128, 400)
 REQUESTS = 200
 
 
-def serve(port, device):
+def serve(config, device):
     torch.set_num_threads(1)
-    rank = FfnRank(parse_config({"port": port}), 0)
+    rank = FfnRank(parse_config(config), 0)
     rank.identify(IDENTITY)
     layers = [lambda hidden, ids, weights: hidden] * len(IDENTITY.layers)
     rank.serve(ready_executor(layers, range(IDENTITY.experts), IDENTITY, device), device)
@@ -174,8 +174,8 @@ def main():
         start(echo, listener.getsockname()[1], size)
         exchanges, first_port = {}, stack.enter_context(reserve_ports(len(EXCHANGES)))
         for port, (name, settings) in enumerate(EXCHANGES.items(), first_port):
-            start(serve, port, device)
             config = {"port": port, "afd_process_group_timeout_s": START_TIMEOUT_S, **settings}
+            start(serve, config, device)
             exchanges[name] = Exchange(parse_config(config), IDENTITY, 0, device)
             stack.callback(exchanges[name].close)
         with ThreadPoolExecutor() as pool:

@@ -1,6 +1,7 @@
 """The forms in which `network` sends rows: in runs, staged, and as FP8."""
 
 import contextlib
+import functools
 
 import numpy as np
 import pytest
@@ -19,6 +20,7 @@ from tests import toy
 from tests.toy import Deployment, eventually
 
 FP8 = {"network_fp8": True, "lane_tokens": 40}
+NIXL = {"network_backend": "nixl"}
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
@@ -90,7 +92,7 @@ def test_staged_rows_leave_and_return_exactly(device, flags):
 def ranks(request):
     settings = {**FP8, "network_backend": request.param}
     with Deployment(connector="network", num_ffn_ranks=3) as d:
-        ffn = [d.ffn(rank) for rank in range(3)]
+        ffn = [d.ffn(rank, connector_extra_config=NIXL) for rank in range(3)]
         yield d, d.attention(lanes=2, connector_extra_config=settings), ffn
 
 
@@ -125,7 +127,8 @@ def test_a_replacement_answers_an_fp8_request_from_the_untouched_lane(ranks):
     before = exchange.compute(0, *request)
     ffn[1].stop()
     eventually(lambda: not exchange.links[1].attached)
-    assert exchange.compute(0, *request, meanwhile=lambda: deployment.ffn(1)).equal(before)
+    replace = functools.partial(deployment.ffn, 1, connector_extra_config=NIXL)
+    assert exchange.compute(0, *request, meanwhile=replace).equal(before)
 
 
 def test_an_fp8_peer_is_held_to_its_lane(ranks):

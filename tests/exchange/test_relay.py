@@ -91,10 +91,13 @@ def test_a_departed_ranks_copy_rests_and_is_then_freed(monkeypatch):
         assert attach_a_lane(d).backend == "TCP"
 
 
-def test_an_ffn_rank_that_keeps_to_tcp_refuses_nixl():
-    with with_nixl() as d, pytest.raises(Refused, match='its network_backend is "tcp"'):
-        d.ffn(connector_extra_config={"network_backend": "tcp"})
-        d.attention()
+@pytest.mark.parametrize("backend", ["auto", "tcp"])
+def test_only_an_ffn_rank_that_is_set_to_nixl_takes_it_over_tcp(backend):
+    with with_nixl() as d:
+        ffn = d.ffn(connector_extra_config={"network_backend": backend})
+        with pytest.raises(Refused, match=f'network_backend is "{backend}".* no NIXL over TCP'):
+            d.attention()
+        assert ffn._serving[1]._ends["network"]._agent is None
 
 
 def test_a_rank_that_took_loopback_for_its_interface_names_the_setting_to_others(monkeypatch):

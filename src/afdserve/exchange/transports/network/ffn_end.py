@@ -113,11 +113,12 @@ class End(FfnEnd):
     def accept(self, message: Attach, channel: Channel) -> Attachment:
         assert isinstance(message, AttachNetwork)
         context, address = self.context, channel.socket.getsockname()[0]
-        if message.nixl and context.settings.network_backend == "tcp":
-            raise Refused(
-                'its network_backend is "tcp". Set "auto" or "tcp" on the attention ranks'
-            )
         by_rdma = message.rdma and rdma.offered(address, context.settings)
+        if message.nixl and not by_rdma and (own := context.settings.network_backend) != "nixl":
+            raise Refused(
+                f'its network_backend is "{own}", so it takes no NIXL over TCP, with which one '
+                'tenant could abort it. Set "auto" on the attention ranks, or "nixl" on it too'
+            )
         agent = self._agent_at(address) if by_rdma or message.nixl else None
         home, kind = context.backend if by_rdma else host(), Fp8Lane if message.fp8 else CopiedLane
         lanes: list[CopiedLane] = []
