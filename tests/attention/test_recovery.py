@@ -164,6 +164,7 @@ def test_a_rank_that_keeps_returning_without_answering_does_not_hold_a_request(m
     def broken(lane):
         raise OSError("the lane cannot be read")
 
+    monkeypatch.setenv("AFD_PLAIN_LOOP", "1")
     with Deployment(recovery_timeout_s=1) as d:
         d.ffn()
         exchange = d.attention()

@@ -62,11 +62,17 @@ def executor(held):
     return CudaExecutor(layers, held, toy.IDENTITY, toy.CPU)
 
 
+def serve_batch(serving, batch):
+    serving.start(batch)
+    assert serving.finished() == batch
+    for request in batch:
+        request.lane.answered(request)
+
+
 def serve(executors, lanes):
     for shard, serving in enumerate(executors):
         if batch := [x for lane in lanes if (x := lane.remote[shard].take()).tokens]:
-            serving.start(batch)
-            assert serving.finished() == batch
+            serve_batch(serving, batch)
 
 
 def answer(lane, tokens):
@@ -160,8 +166,8 @@ def main():
     one.send(1, toy.batch(6), range(6))
     late = one.remote[0].take()
     one.send(1, toy.batch(6), range(6))
-    executors[0].start([late])
-    assert executors[0].finished() == [late] and one.memory.wake[0] == 0
+    serve_batch(executors[0], [late])
+    assert one.memory.wake[0] == 0
 
     # Woken with one shard's answer missing, the lane reports a fault.
     one.send(1, toy.batch(6), range(6))

@@ -104,6 +104,8 @@ class Welcome(Message):
     """Once it is ready: those that it holds, in the order of their places."""
     ordinal: Index = 0
     """Differs between the attention ranks that this FFN rank serves, whatever their servers."""
+    fp8_rows: bool = False
+    """Whether all its layers quantise their rows as dispatch can, and so take them quantised."""
 
     @property
     def follows_skips(self) -> bool:

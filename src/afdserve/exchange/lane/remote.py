@@ -22,6 +22,8 @@ class RankContext(NamedTuple):
     shard: int
     doorbell: Doorbell
     settings: ConnectorSettings
+    fp8_rows: bool = False
+    """Whether its experts take rows that dispatch has quantised."""
 
 
 class Signal(NamedTuple):
@@ -30,6 +32,19 @@ class Signal(NamedTuple):
     request_at: int
     stamp_at: int
     wake_at: int
+
+
+class Words(NamedTuple):
+    """Host addresses with which compiled code can do what `take` and `answered` do."""
+
+    request: int
+    whole_route: int
+    split_route: int
+    stamp: int
+    wake: int
+    slot: int
+    doorbell: int
+    """The descriptor to ring after an answer with tokens, or -1 if nobody listens."""
 
 
 @dataclass(eq=False, slots=True)
@@ -57,6 +72,8 @@ class RemoteLane(ABC):
 
     polled = False
     """Whether a request can arrive without the doorbell ringing."""
+    mapped: tuple[Words, Rows] | None = None
+    """Set if every request is announced in these words, and lies in these rows."""
 
     def __init__(self, context: RankContext, number: int, capacity: int) -> None:
         self.context, self.number, self.capacity = context, number, capacity

@@ -2,14 +2,20 @@
 
 import contextlib
 
+import numpy as np
+
 from afdserve.exchange.control.channel import Channel
 from afdserve.exchange.control.lane_messages import Attach, Attached, AttachLocal
 from afdserve.exchange.lane import layout
 from afdserve.exchange.lane.doorbell import Doorbell
 from afdserve.exchange.lane.layout import LaneMemory
-from afdserve.exchange.lane.remote import RankContext, RemoteLane, Request, Signal
+from afdserve.exchange.lane.remote import RankContext, RemoteLane, Request, Signal, Words
 from afdserve.exchange.transports.base import Attachment, FfnEnd
 from afdserve.exchange.transports.local.descriptors import open_lanes
+
+
+def _address(words: memoryview) -> int:
+    return np.asarray(words).ctypes.data
 
 
 class MappedLane(RemoteLane):
@@ -29,6 +35,17 @@ class MappedLane(RemoteLane):
         )
         # One object for every request: a GPU stands idle while they are taken.
         self._request = Request(self, 0, 0, memory.rows(self._slot, context.backend), signal)
+        shard, slot = self._shard, self._slot
+        words = Words(
+            _address(memory.request[shard:]),
+            _address(memory.route[False][shard:]),
+            _address(memory.route[True][shard:]),
+            _address(memory.stamp[slot:]),
+            _address(memory.wake[shard:]),
+            slot,
+            -1 if self.polled else doorbell.fd,
+        )
+        self.mapped = words, self._request.rows
 
     def take(self) -> Request | None:
         word = self._memory.unanswered(self._shard, self._slot)
@@ -41,8 +58,7 @@ class MappedLane(RemoteLane):
         return request
 
     def answered(self, request: Request) -> None:
-        if not (request.addresses and request.tokens):
-            self._memory.mark_answered(self._shard, self._slot, request.stamp)
+        self._memory.mark_answered(self._shard, self._slot, request.stamp)
         if request.tokens and not self.polled:
             self._doorbell.ring()
 
@@ -51,7 +67,7 @@ class MappedLane(RemoteLane):
 
     def close(self) -> None:
         """The request refers back to this lane, which would keep its memory mapped."""
-        del self._request
+        del self._request, self.mapped
 
 
 class End(FfnEnd):
