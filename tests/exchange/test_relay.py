@@ -37,7 +37,7 @@ def relay_of(exchange):
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=lambda fault: fault.name)
 def test_a_dead_or_frozen_relay_is_replaced(fault):
     with ThreadPoolExecutor() as pool, with_nixl(peer_timeout_s=1) as d:
-        d.ffn(connector_extra_config={})
+        d.ffn(connector_extra_config={"network_backend": "nixl"})
         exchange = d.attention()
         assert_answers(exchange, 2)
         (first := relay_of(exchange)).send_signal(fault)
