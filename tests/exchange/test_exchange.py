@@ -95,7 +95,7 @@ def test_two_lanes_carry_requests_at_once(ranks):
     torch.testing.assert_close(answer, toy.expected(0, *request))
 
 
-def test_the_network_moves_only_the_rows_that_a_shard_needs(ranks):
+def test_only_the_rows_that_a_shard_needs_are_sent(ranks):
     deployment, (exchange, _), ffn = ranks
     hidden, ids, weights = toy.batch(10)
     ids[:] = torch.tensor([4, 5, 6])
@@ -103,7 +103,7 @@ def test_the_network_moves_only_the_rows_that_a_shard_needs(ranks):
     before = [rank.report()[0]["tokens"] for rank in ffn]
     answer = exchange.compute(0, hidden, ids, weights)
     torch.testing.assert_close(answer, toy.expected(0, hidden, ids, weights))
-    wanted = [3, 0, 10] if deployment.config.connector == "network" else [10, 0, 10]
+    wanted = [10, 0, 10] if deployment.config.connector == "local" else [3, 0, 10]
     eventually(
         lambda: [r.report()[0]["tokens"] - b for r, b in zip(ffn, before, strict=True)] == wanted
     )

@@ -26,6 +26,7 @@ from afdserve.exchange.control.messages import Caller
 from afdserve.exchange.lane.doorbell import Doorbell
 from afdserve.exchange.lane.layout import LaneMemory
 from afdserve.exchange.transports.collective import ffn_end as collective
+from afdserve.exchange.transports.collective.packet import Buffers
 from afdserve.ffn import listener
 from tests import toy
 from tests.toy import Deployment, assert_answers, eventually
@@ -121,7 +122,8 @@ def test_a_polled_group_serves_and_is_aborted_alone_when_its_rows_never_come(mon
             assert_answers(steady, 5, seed, lane=seed % 2)
         eventually(lambda: not stalled.links[0].attached)
         (peer,) = stalled.lanes[0].peers
-        peer.pair.send(peer.buffers.packet(3).data).wait()  # Ends the stand-in's last wait.
+        packet = Buffers(toy.IDENTITY, 3, toy.CPU).packet(3)
+        peer.pair.send(packet.data).wait()  # Ends the stand-in's last wait.
 
 
 def test_256_lanes_attach_within_1024_descriptors():

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple, cast
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -19,10 +20,11 @@ from afdserve.exchange.lane.base import (
     look_up,
     picks_by_shard,
 )
+from afdserve.exchange.lane.layout import rows_needing
 from afdserve.exchange.transports.base import AttentionEnd
 from afdserve.exchange.transports.collective import groups
 from afdserve.exchange.transports.collective.groups import Pair
-from afdserve.exchange.transports.collective.packet import Buffers, Packet
+from afdserve.exchange.transports.collective.packet import Buffers
 from afdserve.exchange.transports.connection import Connection
 
 
@@ -33,7 +35,15 @@ class _Peer(NamedTuple):
     channel: Channel
     welcome: Welcome
     pair: Pair
-    buffers: Buffers
+
+
+class _Asked(NamedTuple):
+    peer: _Peer
+    rows: torch.Tensor
+    """The indices of those that it was sent."""
+    answer: torch.Tensor
+    sent: dist.Work
+    received: dist.Work
 
 
 class CollectiveLane(Lane):
@@ -41,42 +51,53 @@ class CollectiveLane(Lane):
         super().__init__(context)
         self.number = number
         self.peers: list[_Peer] = []
-        self._asked: list[tuple[_Peer, dist.Work, dist.Work]] = []
+        self._buffers: dict[Backend, Buffers] = {}
+        self._asked: list[_Asked] = []
         self._sent_picks = 0
 
     @property
     def sent_picks(self) -> int:
         return self._sent_picks
 
+    def add(self, peer: _Peer) -> None:
+        """Peers share buffers, which is safe since the exchange ends when one is given up."""
+        context, wire = self.context, peer.pair.backend
+        self.peers.append(peer)
+        if wire not in self._buffers:
+            rows = context.capacity * min(context.shards, context.identity.top_k)
+            self._buffers[wire] = Buffers(context.identity, rows, wire.device)
+
     def dispatch(self, layer: int, batch: Routed, rows: range) -> None:
         """On an accelerator this waits for the router, since the host chooses whom to send to."""
         self.context.check()
-        count, part = len(rows), slice(rows.start, rows.stop)
+        part = slice(rows.start, rows.stop)
         picks = look_up(self.context.owners[layer], batch.ids[part])
-        owned = picks_by_shard(picks.numpy(force=True), self.context.shards)
-        self._sent_picks += sum(owned)
-        self._asked = []
-        packets: dict[Backend, Packet] = {}
-        for peer in self.peers:
-            asked, wire = owned[peer.welcome.shard] > 0, peer.pair.backend
-            if asked and wire not in packets:
-                packet = packets[wire] = peer.buffers.packet(count)
-                packet.hidden.copy_(batch.hidden[part])
-                packet.picks.copy_(picks)
-                packet.weights.copy_(batch.weights[part])
+        request, on_host = (batch.hidden[part], picks, batch.weights[part]), picks.numpy(force=True)
+        self._sent_picks += sum(picks_by_shard(on_host, self.context.shards))
+        needed = [np.flatnonzero(rows_needing(x.welcome.shard, on_host)) for x in self.peers]
+        chosen = torch.from_numpy(np.concatenate(needed)).to(picks.device)
+        staged = {wire: [x.to(wire.device) for x in (chosen, *request)] for wire in self._buffers}
+        self._asked, first = [], 0
+        for peer, count in zip(self.peers, map(len, needed), strict=True):
+            own, buffers = slice(first, first + count), self._buffers[peer.pair.backend]
+            if count:
+                packet, (indices, *parts) = buffers.packet(count, first), staged[peer.pair.backend]
+                for source, target in zip(parts, packet[1:], strict=True):
+                    torch.index_select(source, 0, indices[own], out=target)
             try:
-                if asked:
-                    sent = peer.pair.send(packets[wire].data)
-                    received = peer.pair.receive(peer.buffers.answer[:count].view(torch.uint8))
-                    self._asked.append((peer, sent, received))
-                if asked or peer.welcome.follows_skips:
-                    peer.channel.send(Dispatch(self.number, layer, count * asked))
+                if count:
+                    sent, answer = peer.pair.send(packet.data), buffers.answer[own]
+                    received = peer.pair.receive(answer.view(torch.uint8))
+                    self._asked.append(_Asked(peer, chosen[own], answer, sent, received))
+                if count or peer.welcome.follows_skips:
+                    peer.channel.send(Dispatch(self.number, layer, count))
             except (RuntimeError, OSError) as error:
                 raise ExchangeError(peer.connection.lost_for_good(error)) from None
+            first += count
 
     def combine(self, out: torch.Tensor) -> None:
-        total: torch.Tensor | None = None
-        for peer, sent, received in self._asked:
+        total = torch.zeros_like(out, dtype=torch.float32)
+        for peer, rows, answer, sent, received in self._asked:
             while not peer.connection.answers[self.number].acquire(timeout=CHECK_INTERVAL_S):
                 self.context.check()
             while peer.pair.under_way(received):
@@ -86,9 +107,8 @@ class CollectiveLane(Lane):
                 received.wait()
             except RuntimeError as error:
                 raise ExchangeError(peer.connection.lost_for_good(error)) from None
-            answer = peer.buffers.answer[: len(out)].to(out.device)
-            total = answer if total is None else total.float() + answer
-        out[:] = 0 if total is None else total
+            total.index_add_(0, rows, answer.to(out.device).float())
+        out[:] = total
 
 
 class End(AttentionEnd):
@@ -130,5 +150,4 @@ class End(AttentionEnd):
             pair = Pair(
                 store, lane.number, groups.ATTENTION, wire, own_host, timeout, context.check
             )
-            buffers = Buffers(self.identity, context.capacity, wire.device)
-            lane.peers.append(_Peer(connection, channel, welcome, pair, buffers))
+            lane.add(_Peer(connection, channel, welcome, pair))

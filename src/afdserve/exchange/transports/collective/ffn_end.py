@@ -42,6 +42,8 @@ class ReceivedLane(AnnouncedLane):
         self.polled = wire.polls_transfers
         self._wire, self._channel = wire, channel
         self._buffers = Buffers(context.identity, capacity, wire.device)
+        self._beside_the_experts = context.backend.side_stream()
+        """A transfer begins after the stream's earlier work, which may be another lane's batch."""
         self._arriving: tuple[Dispatch, dist.Work, float] | None = None
         self._sent: dist.Work | None = None
 
@@ -67,7 +69,8 @@ class ReceivedLane(AnnouncedLane):
         header = self._take_arrived() if self.polled else self._take_header()
         if header is None:
             return None
-        rows = Rows(*(part.to(self.context.backend.device) for part in self._rows(header.tokens)))
+        with self._beside_the_experts():
+            rows = Rows(*(x.to(self.context.backend.device) for x in self._rows(header.tokens)))
         return Request(self, header.layer, header.tokens, rows)
 
     def _take_arrived(self) -> Dispatch | None:
@@ -78,7 +81,8 @@ class ReceivedLane(AnnouncedLane):
                 return header
             if self._sent is not None:
                 self._sent.wait()
-            work = self.pair.receive(self._buffers.packet(header.tokens).data)
+            with self._beside_the_experts():
+                work = self.pair.receive(self._buffers.packet(header.tokens).data)
             self._arriving = header, work, time.monotonic() + PATIENCE.total_seconds()
         header, work, deadline = self._arriving
         if self.pair.under_way(work):
@@ -92,7 +96,9 @@ class ReceivedLane(AnnouncedLane):
     def answered(self, request: Request) -> None:
         if request.tokens:
             assert self.pair is not None
-            self._sent = self.pair.send(request.rows.answer.to(self._wire.device).view(torch.uint8))
+            with self._beside_the_experts():
+                answer = request.rows.answer.to(self._wire.device)
+                self._sent = self.pair.send(answer.view(torch.uint8))
             self._channel.send(Answered(self.number))
 
     def part(self) -> None:

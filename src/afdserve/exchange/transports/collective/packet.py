@@ -18,16 +18,17 @@ class Packet(NamedTuple):
 
 
 class Buffers:
-    """Room for a packet and for its answer, on the device that the group sends from."""
+    """Room for packets of so many tokens in all, and for their answers, on the group's device."""
 
     def __init__(self, identity: Identity, capacity: int, device: torch.device) -> None:
         self._identity, self._token_bytes = identity, row_bytes(identity) + routing_bytes(identity)
         with device:
-            self._data = torch.empty(capacity * self._token_bytes, dtype=torch.uint8)
+            self._data = torch.empty(capacity, self._token_bytes, dtype=torch.uint8)
             self.answer = torch.empty(capacity, identity.hidden_size, dtype=dtype_of(identity))
 
-    def packet(self, tokens: int) -> Packet:
-        identity, data = self._identity, self._data[: tokens * self._token_bytes]
+    def packet(self, tokens: int, first: int = 0) -> Packet:
+        """It lies after packets that hold `first` tokens."""
+        identity, data = self._identity, self._data[first : first + tokens].view(-1)
         cut = tokens * row_bytes(identity)
         picks, weights = data[cut:].view(torch.int32).view(2, tokens, identity.top_k)
         hidden = data[:cut].view(dtype_of(identity)).view(tokens, identity.hidden_size)
