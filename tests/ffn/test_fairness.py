@@ -9,7 +9,8 @@ import pytest
 from afdserve.exchange.lane.layout import Rows
 from afdserve.exchange.lane.remote import Request
 from afdserve.ffn.pieces import Piece
-from afdserve.ffn.scheduler import CATCH_UP_BATCHES, DECODING_FOR_S, Scheduler
+from afdserve.ffn.scheduler import CATCH_UP_BATCHES, DECODING_FOR_S
+from tests.ffn.schedulers import BothSchedulers
 
 LAYERS, MAX_TOKENS, PIECE, WAIT = 6, 8192, 1024, 2e-3
 
@@ -37,9 +38,9 @@ class Lane:
 
 def simulate(lanes, seed=0, in_flight=1, seconds=0.15):
     """As the loop drives it. Returns each batch with its start and end on the device."""
-    scheduler, draw = Scheduler(LAYERS, MAX_TOKENS, WAIT, PIECE), random.Random(seed)
+    scheduler, draw = BothSchedulers(LAYERS, MAX_TOKENS, WAIT, PIECE), random.Random(seed)
     for lane in lanes:
-        scheduler.join(lane, lane.tenant, is_async=lane.is_async)
+        scheduler.join(lane, lane.tenant, waits=not lane.is_async)
     now, running, ran, present, begun = 0.0, deque(), [], list(lanes), {}
     while now < seconds:
         while running and running[0][2] <= now:

@@ -1,12 +1,16 @@
-"""The batching policy, on a simulated clock."""
+"""The batching policy of both loops, on a simulated clock."""
 
 import heapq
 import random
 
 import pytest
 
+from afdserve.exchange.lane.layout import Rows
 from afdserve.exchange.lane.remote import Request
-from afdserve.ffn.scheduler import ACTIVE_FOR_WAITS, CATCH_UP_BATCHES, Scheduler
+from afdserve.experts import MAX_BATCH_REQUESTS
+from afdserve.ffn.pieces import Piece
+from afdserve.ffn.scheduler import ACTIVE_FOR_WAITS, CATCH_UP_BATCHES, DECODING_FOR_S
+from tests.ffn.schedulers import BothSchedulers
 
 LAYERS, WAIT = 12, 2.0
 
@@ -17,9 +21,9 @@ class Lane:
 
 
 def scheduler_of(wait, *lanes):
-    scheduler = Scheduler(LAYERS, 100, wait, piece_tokens=100)
+    scheduler = BothSchedulers(LAYERS, 100, wait, 100)
     for lane in lanes:
-        scheduler.join(lane, "one tenant", is_async=lane.is_async)
+        scheduler.join(lane, "one tenant", waits=wait > 0 and not lane.is_async)
     return scheduler
 
 
@@ -140,3 +144,40 @@ def test_senders_merge_though_the_queue_is_longer_than_the_bound(seed, wait):
 def test_async_starves_no_lane(seed):
     _, longest = simulate(0.0, [0.0, 0.0, 0.01, 0.3, 5.0], seed)
     assert longest <= 5 * 0.4
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_the_two_schedulers_agree_whatever_the_lanes_do(seed):
+    """Lanes join, skip, jump between layers and leave, and may be more than a batch holds."""
+    draw, layers = random.Random(seed), 1 + seed % 3
+    crowd = 4 * MAX_BATCH_REQUESTS if seed % 4 == 0 else draw.randint(2, 12)
+    piece, wait = draw.choice([8, 100, 1000]), draw.choice([0.0, 0.01, 0.01, 0.3])
+    scheduler = BothSchedulers(layers, draw.choice([piece, 8 * piece]), wait, piece)
+    present, free, running, now, served = [], [], [], 0.0, 0
+    for _ in range(150):
+        now += draw.choice([0, 0, wait / 8, wait, draw.random() ** 8 * 2 * DECODING_FOR_S])
+        if present and draw.random() < 0.2:
+            scheduler.forget(present.pop(draw.randrange(len(present))))
+        while len(present) < crowd:
+            present.append(lane := Lane(draw.randrange(2)))
+            scheduler.join(lane, draw.randrange(3), waits=wait > 0 and draw.random() < 0.8)
+            free.append(lane)
+        draw.shuffle(free)
+        for lane in {x: None for x in free[: draw.randint(0, len(free))] if x in present}:
+            tokens = draw.choice(
+                [0, 1, 1, 1, 1, 1, 3, draw.randint(1, 3 * piece) if seed % 8 else 1]
+            )
+            request = Request(lane, draw.randrange(layers), tokens, Rows(*[range(tokens)] * 4))
+            (scheduler.add if tokens else scheduler.answered)(request, now)
+            if tokens:
+                free.remove(lane)
+        if len(running) < 2 and (batch := scheduler.next_batch(now, computing=bool(running))):
+            running.append(batch)
+        scheduler.patience(now)
+        for part in running.pop(0) if running and draw.random() < 0.7 else ():
+            whole = scheduler.finished(part) if isinstance(part, Piece) else part
+            if whole and whole.lane in present:
+                scheduler.answered(whole, now)
+                free.append(whole.lane)
+                served += 1
+    assert served

@@ -14,7 +14,7 @@ PIECES = {"connector_extra_config": {"piece_tokens": 16}}
 
 
 @pytest.fixture(autouse=True)
-def decoders_stay_active(monkeypatch):
+def decoders_stay_active(monkeypatch, each_loop):
     monkeypatch.setattr(scheduler, "DECODING_FOR_S", 600)
 
 

@@ -1,5 +1,6 @@
 """Runs a batch of requests through one layer's experts."""
 
+import ctypes
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
@@ -12,6 +13,8 @@ from afdserve.experts.bank import ExpertBank, ExpertLayer, as_bank
 from afdserve.placement import entry
 
 MAX_BATCH_TOKENS = MAX_LANE_TOKENS
+IN_FLIGHT = 2
+"""One batch runs while the next is queued; deciding any earlier would merge fewer requests."""
 
 
 class Executor(ABC):
@@ -42,6 +45,38 @@ class Executor(ABC):
     def busy(self) -> bool:
         """Whether a device is at work, so that `finished` must be polled."""
         return False
+
+
+class Queue(ctypes.Structure):
+    """How compiled code starts a batch on a device. Batches are numbered from 1."""
+
+    _fields_ = (
+        # IN_FLIGHT tables of int64 [MAX_BATCH_REQUESTS, columns], which batches use in turn. A
+        # request's row has its start and stop in the batch, where its `rows` lie, and the
+        # executor's `constants`. The rest is 0.
+        ("tables", ctypes.c_void_p),
+        ("completed", ctypes.c_void_p),  # int64: the number of the last batch that has finished.
+        ("columns", ctypes.c_int64),
+        ("launch", ctypes.c_void_p),  # int (graph, stream), which returns 0 if it succeeds.
+        ("stream", ctypes.c_void_p),
+        ("graphs", ctypes.POINTER(ctypes.c_void_p)),  # [layers, bucket_count]
+        ("buckets", ctypes.POINTER(ctypes.c_int64)),  # The most tokens of each graph, ascending.
+        ("bucket_count", ctypes.c_int64),
+    )
+
+
+class QueuedExecutor(Executor):
+    """One whose device reads each batch from a table, which the compiled loop fills by itself."""
+
+    queue: Queue
+
+    @abstractmethod
+    def constants(self, request: Request) -> Sequence[int]:
+        """They are the same for all requests of a lane that have the same `rows`."""
+
+    @abstractmethod
+    def launch(self, layer: int, tokens: int) -> None:
+        """Begin computing the next table."""
 
 
 def _joined(batch: list[Request], part: int, device: torch.device) -> torch.Tensor:

@@ -1,6 +1,7 @@
 """Long requests that give way to other tenants' short ones, and so are computed in pieces."""
 
 from dataclasses import dataclass
+from typing import Self
 
 from afdserve.exchange.lane.layout import Rows
 from afdserve.exchange.lane.remote import RemoteLane, Request
@@ -9,10 +10,16 @@ from afdserve.experts import MAX_BATCH_REQUESTS
 
 @dataclass(eq=False, slots=True, kw_only=True)
 class Piece(Request):
-    """Some rows of `whole`. To an executor it is a request with no signal to write."""
+    """Some rows of `whole`. To an executor it is a request like any other."""
 
     whole: Request
     is_last: bool
+
+    @classmethod
+    def of(cls, whole: Request, start: int, count: int) -> Self:
+        rows = Rows(*(part[start : start + count] for part in whole.rows))
+        is_last = start + count == whole.tokens
+        return cls(whole.lane, whole.layer, count, rows, whole=whole, is_last=is_last)
 
 
 class Pieces:
@@ -30,8 +37,6 @@ class Pieces:
         return bool(self._begun) and not self._running
 
     def add(self, request: Request) -> None:
-        # No executor will signal this answer, and that is how the lane can tell.
-        request.addresses = b""
         self._begun[request] = 0
 
     def forget(self, lane: RemoteLane) -> None:
@@ -47,12 +52,10 @@ class Pieces:
             count = -(-left // -(-left // self.tokens))
             if batch and (whole.layer != batch[0].layer or count > room):
                 continue
-            rows = Rows(*(part[start : start + count] for part in whole.rows))
-            is_last = count == left
-            batch.append(Piece(whole.lane, whole.layer, count, rows, whole=whole, is_last=is_last))
+            batch.append(Piece.of(whole, start, count))
             room -= count
             del self._begun[whole]
-            if not is_last:
+            if count < left:
                 self._begun[whole] = start + count
             if len(batch) == MAX_BATCH_REQUESTS:
                 break

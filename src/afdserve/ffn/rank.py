@@ -1,7 +1,6 @@
 """An FFN rank: answers the handshake from the moment it starts, and requests once it serves."""
 
 import contextlib
-import dataclasses
 import functools
 import os
 import socket
@@ -23,12 +22,14 @@ from afdserve.exchange.lane.doorbell import Doorbell
 from afdserve.exchange.lane.remote import RankContext
 from afdserve.ffn.attachments import Attachments
 from afdserve.ffn.callers import Callers
+from afdserve.ffn.choice import open_loop, wants_plain_loop
+from afdserve.ffn.counters import WaitCounters, WorkCounters
 from afdserve.ffn.executor import MAX_BATCH_TOKENS, Executor
 from afdserve.ffn.lifeline import Lifeline
 from afdserve.ffn.listener import Listener
-from afdserve.ffn.loop import Loop, WorkCounters
+from afdserve.ffn.loop import Loop
 from afdserve.ffn.ordinals import Ordinals
-from afdserve.ffn.scheduler import Scheduler, WaitCounters
+from afdserve.ffn.scheduler import Policy
 from afdserve.ffn.session import Session
 from afdserve.ffn.sharing import Sharing
 from afdserve.logs import log
@@ -52,6 +53,7 @@ class FfnRank:
         self.shards = config.num_ffn_ranks or 1
         self.shard = shard_of_rank(rank, self.shards)
         self.mode = "async" if config.async_mode else "sync"
+        self._plain = wants_plain_loop()
         self.identity: Identity | None = None
         self._serving: tuple[Loop, Attachments] | None = None
         self._backend_name = self._device_id = ""
@@ -83,8 +85,8 @@ class FfnRank:
         context = RankContext(self.identity, backend, self.shard, Doorbell(), settings)
         experts, top_k = self.identity.experts, self.identity.top_k
         piece = settings.piece_tokens or default_piece(backend, experts, top_k)
-        scheduler = Scheduler(len(self.identity.layers), MAX_BATCH_TOKENS, wait_s, piece)
-        loop = Loop(executor, scheduler, context.doorbell)
+        policy = Policy(len(self.identity.layers), MAX_BATCH_TOKENS, wait_s, piece)
+        loop = open_loop(executor, policy, context, plain=self._plain)
         self._backend_name, self._device_id = backend.name, backend.uuid
         self._experts = executor.experts
         self._lifeline = Lifeline()
@@ -126,13 +128,14 @@ class FfnRank:
             "shards": self.shards,
             "ffn_ranks": len(self.config.endpoints()),
             "mode": self.mode,
+            "loop": loop.name if loop else None,
             "lanes": attachments.lanes if attachments else 0,
             "lane_bytes": attachments.bytes if attachments else 0,
             "resting_bytes": attachments.resting_bytes if attachments else 0,
             "tenants": loop.tenants.report() if loop else {},
             "expert_load": loop.executor.expert_load() if loop else {},
-            **dataclasses.asdict(loop.counters if loop else WorkCounters()),
-            **dataclasses.asdict(loop.scheduler.counters if loop else WaitCounters()),
+            **(loop.counters if loop else WorkCounters()).report(),
+            **(loop.wait_counters if loop else WaitCounters()).report(),
         }
         return [own, *self._callers.entries()]
 

@@ -1,10 +1,15 @@
-"""Which waiting requests form the next batch. It keeps no clock and reads no tensor."""
+"""Which waiting requests form the next batch. It keeps no clock and reads no tensor.
+
+`compiled/scheduler.c` makes the same decisions, and changes with this file.
+"""
 
 from collections.abc import Hashable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from afdserve.exchange.lane.remote import RemoteLane, Request
 from afdserve.experts import MAX_BATCH_REQUESTS
+from afdserve.ffn.counters import WaitCounters
 from afdserve.ffn.pieces import Piece, Pieces
 
 INFINITY = float("inf")
@@ -19,13 +24,12 @@ _Key = tuple[int, int | None]
 """A layer and a micro-batch. Lanes that do not wait have None, and so merge whatever theirs."""
 
 
-@dataclass(slots=True)
-class WaitCounters:
-    waits: int = 0
-    """Batches that were held back for another lane."""
-    wait_timeouts: int = 0
-    """Those of them that went without it."""
-    wait_seconds: float = 0.0
+class Policy(NamedTuple):
+    layers: int
+    max_tokens: int
+    """In one batch."""
+    wait_s: float
+    piece_tokens: int
 
 
 @dataclass(slots=True)
@@ -68,9 +72,9 @@ class Scheduler:
     every request that waited through it is served before the next piece, and no other is.
     """
 
-    def __init__(self, layers: int, max_tokens: int, wait_s: float, piece_tokens: int) -> None:
-        self.counters = WaitCounters()
-        self._layers, self._max_tokens, self._wait_s = layers, max_tokens, wait_s
+    def __init__(self, policy: Policy, counters: WaitCounters) -> None:
+        self.counters = counters
+        self._layers, self._max_tokens, self._wait_s, piece_tokens = policy
         self._tracks: dict[RemoteLane, _Track] = {}
         self._groups: dict[_Key, _Group] = {}
         self._idle_s, self._idle_since = 0.0, INFINITY
@@ -82,12 +86,9 @@ class Scheduler:
         self._owed: set[Request] | None = set()
         """Those that have waited through a piece. None from its end until the next decision."""
 
-    def join(self, lane: RemoteLane, tenant: Hashable, *, is_async: bool) -> None:
-        self._tracks[lane] = _Track(tenant, waits=self._wait_s > 0 and not is_async)
-
-    def waits(self, lane: RemoteLane) -> bool:
-        """Whether its batches may be held for other lanes, and theirs for it."""
-        return self._tracks[lane].waits
+    def join(self, lane: RemoteLane, tenant: Hashable, *, waits: bool) -> None:
+        """`waits` says whether its batches may be held for other lanes, and theirs for it."""
+        self._tracks[lane] = _Track(tenant, waits)
 
     def _idle_clock(self, now: float) -> float:
         return self._idle_s + max(now - self._idle_since, 0.0)

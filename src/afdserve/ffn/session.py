@@ -59,7 +59,7 @@ class Session:
         elif isinstance(message, Heartbeat):
             # Echoed from here, so that it never waits for the loop, however busy that is.
             self.heartbeat = message
-            spent = sum(lane.answer_seconds for lane in lanes)
+            spent = sum(map(self._loop.answer_seconds, lanes))
             channel.send(msgspec.structs.replace(message, answer_seconds=spent))
         elif isinstance(message, Join) and attachment and not self._joined:
             self._joined = True

@@ -1,20 +1,11 @@
 """What an FFN rank has done for each tenant, by name."""
 
-import dataclasses
 from typing import Any
+
+from afdserve.ffn.counters import Usage
 
 MAX_TENANTS = 256
 """Beyond this many names, those that left longest ago are forgotten."""
-
-
-@dataclasses.dataclass(slots=True)
-class Usage:
-    lanes: int = 0
-    requests: int = 0
-    tokens: int = 0
-    compute_seconds: float = 0.0
-    """Its share, by tokens, of each batch's time."""
-    answer_seconds: float = 0.0
 
 
 class Tenants:
@@ -37,4 +28,4 @@ class Tenants:
         self._usage[name] = usage
 
     def report(self) -> dict[str, dict[str, Any]]:
-        return {name: dataclasses.asdict(x) for name, x in sorted(self._usage.copy().items())}
+        return {name: x.report() for name, x in sorted(self._usage.copy().items())}
