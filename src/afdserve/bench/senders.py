@@ -1,12 +1,15 @@
 """Simulated attention ranks: one host thread that dispatches on real lanes, and uses no GPU."""
 
+import ctypes
 import itertools
 import math
 import random
 import statistics
 import time
 from collections.abc import Iterator
+from ctypes import c_double, c_int64
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -15,18 +18,20 @@ import torch
 
 from afdserve.attention.exchange import Exchange
 from afdserve.backends import backend_of
+from afdserve.backends.compiler import BuildError, load
 from afdserve.bench.workload import seeded_tokens
 from afdserve.config import parse_config
-from afdserve.errors import AfdError
+from afdserve.errors import AfdError, ConfigError
 from afdserve.exchange.control.messages import Identity
 from afdserve.exchange.lane.base import SharedLane, look_up
-from afdserve.exchange.lane.layout import LaneMemory, next_request
+from afdserve.exchange.lane.layout import SEQUENCE_SHIFT, TOKEN_BITS, LaneMemory
 from afdserve.ffn.scheduler import DECODING_FOR_S
 from afdserve.plan.shape import Shape
 
 BETWEEN_STEPS_S = 1e-3
 """A sender pauses for a random time up to this, as an engine samples and schedules."""
 SILENCE_S = 120.0
+LOG_ROWS = 1 << 20
 Answer = tuple[int, int, float, float]
 """A request's lane and layer, when it was dispatched, and when its answer was seen."""
 
@@ -37,42 +42,44 @@ class _Sender:
     memory: LaneMemory
     lane: int
     tokens: int
-    steps_left: float = 0
-    due: float = 0.0
-    """When the next request goes, or 0 while one is with the experts."""
-    layer: int = 0
-    dispatched_at: float = 0.0
     answers: list[Answer] = field(default_factory=list)
+
+
+class _State(ctypes.Structure):
+    """`Sender` in senders.c."""
+
+    _fields_ = (
+        *((name, c_int64) for name in ("request", "stamp", "tokens", "rings", "layer")),
+        *((name, c_double) for name in ("steps_left", "due", "dispatched_at")),
+    )
 
 
 def _drive(steps: dict[_Sender, float], layers: int, attention_s: float, step_s: float) -> None:
     """Each sender's `steps`. One with no end to them stops in the step in which the others have."""
-    draw, clock, senders = random.Random(1), time.perf_counter, list(steps)
-    progress_at = clock()
-    starts = {sender.exchange: progress_at + draw.uniform(0, step_s) for sender in senders}
-    for sender, count in steps.items():
-        sender.steps_left, sender.due, sender.answers = count, starts[sender.exchange], []
-    while senders:
-        for sender in senders:
-            request = sender.memory.request[0]
-            if not sender.due and sender.memory.stamp[0] == request:
-                progress_at = clock()
-                sender.answers.append(
-                    (sender.lane, sender.layer, sender.dispatched_at, progress_at)
-                )
-                sender.layer, sender.due = (sender.layer + 1) % layers, progress_at + attention_s
-                if not sender.layer:
-                    sender.steps_left -= 1
-                    sender.due += draw.uniform(0, BETWEEN_STEPS_S)
-                    if not sender.steps_left or all(x.steps_left == math.inf for x in senders):
-                        senders = [other for other in senders if other is not sender]
-            elif sender.due and (now := clock()) >= sender.due:
-                sender.memory.request[0] = next_request(request, sender.layer, sender.tokens)
-                sender.dispatched_at, sender.due = now, 0.0
-                if sender.exchange.rings or not sender.layer:
-                    sender.exchange.ring()
-        if clock() - progress_at > SILENCE_S:
+    flags = ["-O2", f"-DTOKEN_BITS={TOKEN_BITS}", f"-DSEQUENCE_SHIFT={SEQUENCE_SHIFT}"]
+    try:
+        drive = load(Path(__file__).with_suffix(".c"), flags).drive
+    except BuildError as error:
+        raise ConfigError(f"The senders were not built ({error}). Install gcc.") from None
+    draw, senders, now = random.Random(1), list(steps), time.monotonic()
+    starts = {sender.exchange: now + draw.uniform(0, step_s) for sender in senders}
+    states = (_State * len(senders))()
+    for at, x in enumerate(senders):
+        words = (np.asarray(each).ctypes.data for each in (x.memory.request, x.memory.stamp))
+        states[at] = _State(*words, x.tokens, x.exchange.rings, 0, steps[x], starts[x.exchange])
+        x.answers = []
+    ring = ctypes.CFUNCTYPE(None, c_int64)(lambda at: senders[at].exchange.ring())
+    times = list(map(c_double, (attention_s, BETWEEN_STEPS_S, SILENCE_S)))
+    logs = []
+    while any(state.steps_left for state in states):
+        log = np.empty((LOG_ROWS, 4))
+        count, room = c_int64(len(states)), c_int64(len(log))
+        if not (noted := drive(states, count, log.ctypes, room, ring, c_int64(layers), *times)):
             raise AfdError(f"The FFN rank gave no answer for {SILENCE_S:g} s. See its log above.")
+        logs.append(log[:noted])
+    for at, layer, dispatched_at, seen_at in np.concatenate(logs).tolist():
+        sender = senders[int(at)]
+        sender.answers.append((sender.lane, int(layer), dispatched_at, seen_at))
 
 
 def served_seconds(answers: list[Answer]) -> float:
@@ -140,11 +147,10 @@ def measure(
 
     simulated = [sender for rank in range(senders) for sender in connect(rank, lanes, tokens)]
     all_steps: dict[_Sender, float] = dict.fromkeys(simulated, steps)
-    started = time.perf_counter()
     _drive(all_steps, layers, attention_s, step_s)
-    elapsed_s = time.perf_counter() - started
+    started, ended = _span(simulated)
     answers = sorted((answer for x in simulated for answer in x.answers), key=lambda x: x[3])
-    measured = {"served_s": served_seconds(answers), "elapsed_s": elapsed_s}
+    measured = {"served_s": served_seconds(answers), "elapsed_s": ended - started}
     if flood_tokens:
         measured["alone_p95_s"] = _p95_step(simulated, layers)
         (flood,) = connect(senders, 1, flood_tokens)
