@@ -1,7 +1,6 @@
 """Simulated attention ranks: one host thread that dispatches on real lanes, and uses no GPU."""
 
 import ctypes
-import itertools
 import math
 import random
 import statistics
@@ -82,14 +81,27 @@ def _drive(steps: dict[_Sender, float], layers: int, attention_s: float, step_s:
         sender.answers.append((sender.lane, int(layer), dispatched_at, seen_at))
 
 
-def served_seconds(answers: list[Answer]) -> float:
-    """The median time from when a batch was complete and the rank free, until it was answered."""
+def served_times(answers: list[Answer]) -> list[float]:
+    """For each request, the time from when its batch was complete and the rank free, until that
+    was answered. `answers` are in the order seen, in which two batches may be interleaved."""
+    batches: list[list[Answer]] = []
+    latest: dict[tuple[int, int], list[Answer]] = {}
+    for answer in answers:
+        batch = latest.get(answer[:2])
+        if batch is None or answer[2] > batch[0][3]:
+            batches.append(batch := [])
+            latest[answer[:2]] = batch
+        batch.append(answer)
     served, free_at = [], 0.0
-    for _, batch in itertools.groupby(answers, key=lambda answer: answer[:2]):
-        *_, dispatched, answered = (max(column) for column in zip(*batch, strict=True))
-        served.append(answered - max(dispatched, free_at))
+    for batch in sorted(batches, key=lambda batch: batch[-1][3]):
+        answered, dispatched = batch[-1][3], max(answer[2] for answer in batch)
+        served += [answered - max(dispatched, free_at)] * len(batch)
         free_at = answered
-    return statistics.median(served)
+    return served
+
+
+def served_seconds(answers: list[Answer]) -> float:
+    return statistics.median(served_times(answers))
 
 
 def _p95_step(senders: list[_Sender], layers: int) -> float:
