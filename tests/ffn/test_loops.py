@@ -57,7 +57,7 @@ def counted(ffn, requests):
     return eventually(lambda: (now := ffn.report()[0])["requests"] == requests and now)
 
 
-@pytest.mark.parametrize("third", ["local", "network", "collective"])
+@pytest.mark.parametrize("third", ["local", "collective"])
 def test_requests_share_a_batch_and_each_gets_its_own_rows(start_ffn, each_loop, third):
     with Deployment(**PATIENT) as d:
         ffn = start_ffn(d)

@@ -165,7 +165,7 @@ def test_the_two_schedulers_agree_whatever_the_lanes_do(seed):
         draw.shuffle(free)
         for lane in {x: None for x in free[: draw.randint(0, len(free))] if x in present}:
             tokens = draw.choice(
-                [0, 1, 1, 1, 1, 1, 3, draw.randint(1, 3 * piece) if seed % 8 else 1]
+                [0, 1, 1, 1, 1, 1, 3, draw.randint(1, 6 * piece) if seed % 8 else 1]
             )
             request = Request(lane, draw.randrange(layers), tokens, Rows(*[range(tokens)] * 4))
             (scheduler.add if tokens else scheduler.answered)(request, now)

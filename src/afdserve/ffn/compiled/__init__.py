@@ -50,6 +50,8 @@ class CompiledLoop(Loop):
         self._handles: dict[RemoteLane, int] = {}
         self._requests: dict[int, Request] = {}
         """By handle: a mapped lane's rows, or another's last request."""
+        self._placed: dict[int, Rows] = {}
+        """By handle: the rows of a lane that is not mapped, as C knows them."""
         self._free: dict[RemoteLane, None] = {}
         """The lanes that are not mapped, and have no request here."""
         self._slice_s, self._bell = SLICE_S, NO_BELL
@@ -81,6 +83,7 @@ class CompiledLoop(Loop):
         handle = self._handles.pop(lane)
         self._c.loop_forget(self._loop, handle)
         self._requests.pop(handle, None)
+        self._placed.pop(handle, None)
         self._free.pop(lane, None)
 
     def _lanes_changed(self) -> None:
@@ -114,9 +117,9 @@ class CompiledLoop(Loop):
     def _admit(self, request: Request) -> None:
         del self._free[request.lane]
         handle = self._handles[request.lane]
-        last, self._requests[handle] = self._requests.get(handle), request
-        has_moved = self._queued and (last is None or last.rows is not request.rows)
-        place = ctypes.byref(self._place(request)) if has_moved else None
+        self._requests[handle], place = request, None
+        if self._queued and request.tokens and self._placed.get(handle) is not request.rows:
+            self._placed[handle], place = request.rows, ctypes.byref(self._place(request))
         self._c.loop_admit(self._loop, handle, place, request.layer, request.tokens)
 
     def _start(self, address: int) -> None:
