@@ -87,12 +87,19 @@ class Rank:
             while number in self.taken:
                 self.step(number)
 
+    def die(self):
+        for request in self.taken.values():
+            request.rows.answer[: request.tokens, 0] = torch.nan  # It died as it wrote.
+
 
 class Fencing(RuleBasedStateMachine):
+    common = ()
+
     def __init__(self):
         super().__init__()
         self.memories = [
-            LaneMemory.allocate(IDENTITY, CAPACITY, SLOTS, host()) for _ in range(LANES)
+            LaneMemory.allocate(IDENTITY, CAPACITY, SLOTS, host(), self.common)
+            for _ in range(LANES)
         ]
         self.failover, self.watchdog = Failover(self.memories), Watchdog(self.memories, len(HELD))
         owners = torch.tensor([Placement(IDENTITY.experts, HELD).table] * 2, dtype=torch.int32)
@@ -165,8 +172,10 @@ class Fencing(RuleBasedStateMachine):
     def die(self, slot):
         self.give_up(slot)
         if rank := self.ranks.pop(slot, None):
-            for request in rank.taken.values():
-                request.rows.answer[: request.tokens, 0] = torch.nan  # It died as it wrote.
+            rank.die()
+
+    def start_rank(self, slot, shard):
+        return Rank(slot, shard, self.lanes)
 
     @rule(slot=slots, shard=shards)
     def join(self, slot, shard):
@@ -176,7 +185,7 @@ class Fencing(RuleBasedStateMachine):
             self.ranks[slot].drain()
         else:
             self.die(slot)
-        self.ranks[slot] = Rank(slot, shard, self.lanes)
+        self.ranks[slot] = self.start_rank(slot, shard)
         self.failover.add(slot, self.ranks[slot].replica)
 
     def serve_all(self, number):
@@ -210,9 +219,9 @@ class Fencing(RuleBasedStateMachine):
                 assert {route[shard] for route in memory.route} <= (own or {NO_SLOT})
 
 
-def explore(**more):
+def explore(machine=Fencing, **more):
     limits = settings(stateful_step_count=40, suppress_health_check=list(HealthCheck), **more)
-    run_state_machine_as_test(Fencing, settings=limits)
+    run_state_machine_as_test(machine, settings=limits)
 
 
 def test_no_token_comes_from_a_stale_or_missing_answer():

@@ -65,11 +65,16 @@ def test_only_chosen_rows_travel_and_a_bad_value_stays_in_its_row(device):
 
 
 @pytest.mark.parametrize(
-    ("needed", "runs"),
-    [("111", [(0, 0, 30)]), ("0110", [(10, 0, 20)]), ("10011", [(0, 0, 10), (30, 10, 20)])],
+    ("rows", "runs"),
+    [
+        ([0, 1, 2], [(0, 0, 30)]),
+        ([1, 2], [(10, 0, 20)]),
+        ([0, 3, 4], [(0, 0, 10), (30, 10, 20)]),
+        ([8, 9, 2], [(80, 0, 20), (20, 20, 10)]),
+    ],
 )
-def test_runs_are_packed_at_the_far_end(needed, runs):
-    assert row_runs(np.array([flag == "1" for flag in needed]), 10) == runs
+def test_runs_are_packed_at_the_far_end(rows, runs):
+    assert row_runs(np.array(rows), 10) == runs
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -80,10 +85,10 @@ def test_staged_rows_leave_and_return_exactly(device, flags):
     sent = rows.hidden.normal_().cpu()[:4][needed]
     rows.answer.zero_().cpu()
     payload = StagedPayload(rows, host(), fp8=False)
-    ((_, _, size),) = payload.load(needed)
+    ((_, _, size),) = payload.load(np.flatnonzero(needed))
     assert payload.outgoing[:size].view(torch.float32).equal(sent.flatten())
     payload.incoming.view(torch.float32).neg_()
-    payload.unload(needed)
+    payload.unload(np.flatnonzero(needed))
     answer = rows.answer.cpu()[:4]
     assert answer[needed].equal(-sent) and not answer[~needed].any()
 

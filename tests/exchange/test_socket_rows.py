@@ -104,7 +104,7 @@ def test_whatever_arrives_an_attention_rank_fills_only_the_rows_that_it_sent(dat
     whole = frame(Answered(0), b"\1" * sum(needed) * ROW)
     stream = data.draw(damaged(whole * data.draw(st.integers(1, 2))))
     with wire() as (raw, channel):
-        to = Destination(channel, 1, 0, False)
+        to = Destination(channel, 1, 0, False, [])
         carrier = Carrier(channel, [SocketLane(0, memory, Doorbell(), to, LanePayload(memory, 1))])
         carrier.ring()
         with contextlib.suppress(AfdError):

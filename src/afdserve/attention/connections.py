@@ -103,12 +103,13 @@ class Connections:
     def _open_lanes(self, placement: Placement, home: Backend) -> None:
         self.placement = placement
         table = [placement.table] * len(self.identity.layers)
+        slots, far = self._links.fix_slots(), tuple(x.slot for x in self.links if x.is_far)
         context = LaneContext(
             self.identity, self.backend, self.lane_tokens, placement.shards,
             torch.tensor(table, dtype=torch.int32, device=self.device), self.check,
             lambda slot: self._failover.ring(slot), halts=self.before_release is not None,
+            common=far if len(far) > self.identity.top_k else (),
         )  # fmt: skip
-        slots = self._links.fix_slots()
         self.lanes = [
             self.ends[0].open_lane(context, number, slots, home)
             for number in range(self.lane_count)

@@ -6,6 +6,7 @@ import time
 from collections.abc import Sequence
 from typing import Protocol
 
+from afdserve.attention.addresses import runs_here
 from afdserve.config import AfdConfig, Endpoint
 from afdserve.errors import AfdError, ProtocolError, Refused
 from afdserve.exchange.control.handshake import dial
@@ -69,6 +70,8 @@ class Link(Connection):
         """While one is admitted, its IP address."""
         self.process = self.served_by = ""
         """The `local_address` of the admitted rank, and of the last that was given the lanes."""
+        self._starting = ""
+        """That of the last rank that was found loading its weights."""
         self._answer_seconds = 0.0
         self._owner = owner
         self._thread = threading.Thread(target=self._run, name=f"afd-link-{slot}", daemon=True)
@@ -80,6 +83,18 @@ class Link(Connection):
     @property
     def refused(self) -> bool:
         return self.refusal is not None
+
+    @property
+    def is_far(self) -> bool:
+        """Whether its FFN rank is known not to map the lanes."""
+        ends = self._owner.ends
+        if self.welcome is not None:
+            return not self.end.peer_maps_lanes
+        if not ends[0].peer_maps_lanes:
+            return True
+        return (
+            not ends[-1].peer_maps_lanes and bool(self._starting) and not runs_here(self._starting)
+        )
 
     def aim(self, target: Endpoint) -> None:
         self.target, self.wanted = target, True
@@ -158,6 +173,7 @@ class Link(Connection):
         owner = self._owner
         welcome = self.dial(self.endpoint)
         if not welcome.ready:
+            self._starting = welcome.local_address
             owner.link_starting(welcome)
             return
         owner.admit(self, welcome)

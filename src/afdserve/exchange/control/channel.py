@@ -79,6 +79,11 @@ class Channel:
         if sock.family != socket.AF_UNIX:
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
+    @property
+    def is_closed(self) -> bool:
+        """Once it is, no more rows arrive."""
+        return self.socket.fileno() < 0
+
     def send(
         self, message: Message, descriptors: Sequence[int] = (), rows: Sequence[memoryview] = ()
     ) -> None:

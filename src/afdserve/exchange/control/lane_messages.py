@@ -31,6 +31,7 @@ class AttachLocal(Attach):
     payload_bytes: Index
     rings: bool
     """Whether each dispatch rings the doorbell. A graph cannot, so its lane must be polled."""
+    common: Annotated[tuple[Shard, ...], msgspec.Meta(max_length=MAX_FFN_RANKS)] = ()
 
 
 class AttachNetwork(Attach, omit_defaults=True):

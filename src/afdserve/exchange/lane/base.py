@@ -32,6 +32,8 @@ class LaneContext(NamedTuple):
     """Wakes the FFN rank in a slot."""
     halts: bool = False
     """Whether a stream that wakes without its answer must stop until the process ends."""
+    common: tuple[int, ...] = ()
+    """The slots that share their memory for answers. No FFN rank in one may map the lane."""
 
 
 class Routed(NamedTuple):

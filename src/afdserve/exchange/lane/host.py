@@ -18,7 +18,8 @@ class HostLane(SharedLane):
     def __init__(self, context: LaneContext, memory: LaneMemory) -> None:
         super().__init__(context, memory)
         self._picks, self._weights = memory.routing(context.backend)
-        self._hidden, *self._answers = memory.matrices(context.backend)
+        self._hidden = memory.matrices(context.backend)[0]
+        self._answers = [memory.rows(slot, context.backend).answer for slot in range(memory.slots)]
         self._requests = [0] * context.shards
         # Decoding calls this lane for every layer with cold caches, where numpy costs far less.
         self._owners = context.owners.numpy()
@@ -55,10 +56,20 @@ class HostLane(SharedLane):
                 continue
             while (slot := self.memory.answering_slot(shard, request)) is None:
                 self.context.check()
-                self.doorbell.wait(CHECK_INTERVAL_S)
-            answer = self._answers[slot][: len(out)]
+                if not self.doorbell.wait(CHECK_INTERVAL_S):
+                    self._ring_common_slots()
+            if slot in self.memory.common:
+                places = self.memory.answer_rows(shard, np.arange(len(out)), picks)
+                answer = self._answers[slot][torch.from_numpy(places)]
+            else:
+                answer = self._answers[slot][: len(out)]
             defined = rows_needing(shard, picks)
             if not defined.all():
                 answer = torch.where(torch.from_numpy(defined[:, None]), answer, 0)
             total = answer if total is None else total.float() + answer
         out[:] = 0 if total is None else total
+
+    def _ring_common_slots(self) -> None:
+        """One may have had to wait for a late answer to pass."""
+        for slot in self.memory.common:
+            self.context.ring(slot)

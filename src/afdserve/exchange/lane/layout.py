@@ -13,10 +13,13 @@ The control block is host memory, so that anyone can watch it without a device c
     wake[shard]         int32   layer + 1, written after the stamp; the word that a stream waits on
     picks, weights      [tokens, top_k] int32 entries of the owner table, and float32
 
-The payload is host or device memory: `hidden` [tokens, hidden_size], and an answer of that shape
-for each slot. An answer's row is defined only if the slot's shard owns one of the token's picks.
+The payload is host or device memory: `hidden` [tokens, hidden_size], and matrices of that shape for
+the answers. A slot has one of its own, unless it is *common*. The common slots share `top_k`
+matrices, and a token's answer lies in the one numbered like its first pick of that shard. An
+answer's row is defined only if the slot's shard owns one of the token's picks.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -89,6 +92,14 @@ def rows_needing(shard: int, picks: np.ndarray) -> np.ndarray:
     return np.asarray((owner_of(picks) == shard).any(1))
 
 
+def answer_matrices(identity: Identity, slots: int, common: Sequence[int]) -> list[range]:
+    """For each slot, the matrices that its answer may lie in."""
+    own = [slot for slot in range(slots) if slot not in common]
+    matrices = {slot: range(at, at + 1) for at, slot in enumerate(own)}
+    shared = range(len(own), len(own) + identity.top_k)
+    return [matrices.get(slot, shared) for slot in range(slots)]
+
+
 class Rows(NamedTuple):
     """A request's tensors on one device: [tokens, hidden_size] and [tokens, top_k]."""
 
@@ -100,11 +111,14 @@ class Rows(NamedTuple):
 
 class LaneMemory:
     def __init__(
-        self, identity: Identity, tokens: int, slots: int, control: HostRegion, payload: Region
-    ) -> None:
-        if payload.size < self.payload_bytes(identity, tokens, slots):
+        self, identity: Identity, tokens: int, slots: int, control: HostRegion, payload: Region,
+        common: Sequence[int] = (),
+    ) -> None:  # fmt: skip
+        self._used = self.payload_bytes(identity, tokens, slots, common)
+        if payload.size < self._used:
             raise ProtocolError("the lane's payload is smaller than its layout")
         self.identity, self.tokens, self.slots = identity, tokens, slots
+        self.common, self.answers = tuple(common), answer_matrices(identity, slots, common)
         self.control, self.payload = control, payload
         self.on_device = not isinstance(payload, HostRegion)
         view = control.view
@@ -123,15 +137,20 @@ class LaneMemory:
         return ROUTING_AT + tokens * routing_bytes(identity)
 
     @staticmethod
-    def payload_bytes(identity: Identity, tokens: int, slots: int) -> int:
-        return (1 + slots) * tokens * row_bytes(identity)
+    def payload_bytes(
+        identity: Identity, tokens: int, slots: int, common: Sequence[int] = ()
+    ) -> int:
+        answers = max(own.stop for own in answer_matrices(identity, slots, common))
+        return (1 + answers) * tokens * row_bytes(identity)
 
     @classmethod
-    def allocate(cls, identity: Identity, tokens: int, slots: int, home: Backend) -> "LaneMemory":
+    def allocate(
+        cls, identity: Identity, tokens: int, slots: int, home: Backend, common: Sequence[int] = ()
+    ) -> "LaneMemory":
         """The payload lies in the memory of `home`."""
         control = HostRegion(cls.control_bytes(identity, tokens))
-        payload = home.allocate(cls.payload_bytes(identity, tokens, slots))
-        memory = cls(identity, tokens, slots, control, payload)
+        payload = home.allocate(cls.payload_bytes(identity, tokens, slots, common))
+        memory = cls(identity, tokens, slots, control, payload, common)
         for words in (*memory.route, memory.holds):
             np.asarray(words).fill(NO_SLOT)
         return memory
@@ -142,14 +161,19 @@ class LaneMemory:
         return both[0], both[1].view(torch.float32)
 
     def matrices(self, backend: Backend) -> torch.Tensor:
-        """[1 + slots, tokens, hidden_size]: `hidden`, then each slot's answer."""
-        size = self.payload_bytes(self.identity, self.tokens, self.slots)
-        used = backend.view(self.payload)[:size]
-        return used.view(dtype_of(self.identity)).view(1 + self.slots, self.tokens, -1)
+        """[matrices, tokens, hidden_size]: `hidden`, then the answers'."""
+        used = backend.view(self.payload)[: self._used].view(dtype_of(self.identity))
+        return used.view(-1, self.tokens, self.identity.hidden_size)
 
     def rows(self, slot: int, backend: Backend) -> Rows:
-        matrices = self.matrices(backend)
-        return Rows(matrices[0], *self.routing(backend), matrices[1 + slot])
+        """A common slot's `answer` is all of its matrices, to be indexed by `answer_rows`."""
+        matrices, own = self.matrices(backend), self.answers[slot]
+        answer = matrices[1 + own.start : 1 + own.stop].flatten(0, 1)
+        return Rows(matrices[0], *self.routing(backend), answer)
+
+    def answer_rows(self, shard: int, tokens: np.ndarray, picks: np.ndarray) -> np.ndarray:
+        """Where a common slot has its answers for the `tokens` with these `picks`."""
+        return np.asarray((owner_of(picks) == shard).argmax(1) * self.tokens + tokens)
 
     def asked_slot(self, shard: int, request: int) -> int:
         return self.route[request >> SPLIT_SHIFT & 1][shard]

@@ -21,7 +21,7 @@ PADDING = tl.constexpr(1)
 FENCE = tl.constexpr(2)
 SENT = tl.constexpr(3)
 CHOSEN = tl.constexpr(4)
-"""From here on, for each shard: whether it was asked, and later the slot that answered."""
+"""From here on, for each shard: whether it was asked, and later its answer's first matrix."""
 
 TOKEN_BITS = tl.constexpr(layout.TOKEN_BITS)
 LAYER_MASK = tl.constexpr(layout.layer_of(-1))
@@ -30,6 +30,7 @@ SEQUENCE_MASK = tl.constexpr(layout.SEQUENCE_MASK)
 PLACE_BITS = tl.constexpr(placement.PLACE_BITS)
 NOBODY = tl.constexpr(placement.NOBODY)
 ROUTING_BLOCK = tl.constexpr(1024)
+NO_PART = tl.constexpr(2**31 - 1)
 
 
 @triton.jit
@@ -111,7 +112,7 @@ def _dispatch(  # type: ignore[no-untyped-def]
 
 @triton.jit
 def _choose_slots(  # type: ignore[no-untyped-def]
-    stamp, holds, fault, state,
+    stamp, holds, first_matrices, fault, state,
     SHARDS: tl.constexpr, BLOCK_SHARDS: tl.constexpr, SLOTS: tl.constexpr,
     BLOCK_SLOTS: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
@@ -119,13 +120,14 @@ def _choose_slots(  # type: ignore[no-untyped-def]
     slots, shard = tl.arange(0, BLOCK_SLOTS), tl.arange(0, BLOCK_SHARDS)
     stamps = tl.load(stamp + slots, slots < SLOTS, other=0, volatile=True)
     shards = tl.load(holds + slots, slots < SLOTS, other=-1, volatile=True)
+    firsts = tl.load(first_matrices + slots, slots < SLOTS, other=-1)
     asked = tl.load(state + CHOSEN + shard, shard < SHARDS, other=0) != 0
     answered = tl.where(stamps == tl.load(state + LAST_REQUEST), shards, -1)
-    slot = tl.full([BLOCK_SHARDS], -1, tl.int32)
+    first = tl.full([BLOCK_SHARDS], -1, tl.int32)
     for own in tl.static_range(SHARDS):  # A broadcast would repeat the loads from the host.
-        slot = tl.where(shard == own, tl.max(tl.where(answered == own, slots, -1)), slot)
-    missing = tl.max((asked & (slot < 0)).to(tl.int32))
-    tl.store(state + CHOSEN + shard, tl.where(asked, slot, -1), shard < SHARDS)
+        first = tl.where(shard == own, tl.max(tl.where(answered == own, firsts, -1)), first)
+    missing = tl.max((asked & (first < 0)).to(tl.int32))
+    tl.store(state + CHOSEN + shard, tl.where(asked, first, -1), shard < SHARDS)
     tl.store(fault, 1, missing != 0)
 
 
@@ -133,17 +135,21 @@ def _choose_slots(  # type: ignore[no-untyped-def]
 def _combine(  # type: ignore[no-untyped-def]
     out, picks, answers, state,
     H: tl.constexpr, K: tl.constexpr, SHARDS: tl.constexpr, CAPACITY: tl.constexpr,
-    BLOCK_H: tl.constexpr, BLOCK_K: tl.constexpr, EARLY: tl.constexpr,
+    COMMON: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_K: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
+    """Adds a token's answers in the order of their shards. COMMON is the first common matrix."""
     row, h, k = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_H), tl.arange(0, BLOCK_K)
     owners = tl.load(picks + row * K + k, k < K, other=NOBODY) >> PLACE_BITS
     total = tl.zeros([BLOCK_H], tl.float32)
     after_previous(EARLY)
-    for shard in tl.static_range(SHARDS):
-        slot = tl.load(state + CHOSEN + shard)
-        defined = tl.max((owners == shard).to(tl.int32)) > 0
-        at = answers + (slot * CAPACITY + row) * H + h
-        total += tl.load(at, (h < H) & defined & (slot >= 0), other=0.0).to(tl.float32)
+    sent = (owners != NOBODY) & (owners < SHARDS)
+    first = tl.load(state + CHOSEN + owners, sent, other=-1).to(tl.int32)
+    parts = tl.where(first < 0, NO_PART, owners << 16 | first + tl.where(first == COMMON, k, 0))
+    for _ in tl.static_range(min(SHARDS, K)):
+        part = tl.min(parts)
+        parts = tl.where(parts >> 16 == part >> 16, NO_PART, parts)
+        at = answers + ((part & 0xFFFF) * CAPACITY + row) * H + h
+        total += tl.load(at, (h < H) & (part != NO_PART), other=0.0).to(tl.float32)
     tl.store(out + row * H + h, total.to(out.dtype.element_ty), h < H)
 
 
@@ -155,6 +161,7 @@ class StreamLane(SharedLane):
             self._state = torch.zeros(CHOSEN.value + context.shards, dtype=torch.int64)
             self._picks = torch.zeros(memory.tokens, context.identity.top_k, dtype=torch.int32)
             self._real_rows = torch.zeros(1, dtype=torch.int32)
+            self._firsts = torch.tensor([own.start for own in memory.answers], dtype=torch.int32)
         self._padding = (0, 0)
         self._routing = memory.routing(backend)
         matrices = memory.matrices(backend)
@@ -209,13 +216,14 @@ class StreamLane(SharedLane):
             wait_for_value(self._wake.data_ptr() + 4 * shard, layout.wake_value(self._layer))
         after_wait = self._early | {"launch_pdl": False}  # Nothing may overtake a stream wait.
         _choose_slots[(1,)](
-            self._stamp, self._holds, self._fault, self._state, *self._shards,
+            self._stamp, self._holds, self._firsts, self._fault, self._state, *self._shards,
             memory.slots, triton.next_power_of_2(memory.slots), num_warps=1, **after_wait,
         )  # fmt: skip
         if context.halts:
             wait_for_value(self._fault.data_ptr(), 0)
         _combine[(len(out),)](
             out, self._picks, self._answers, self._state, identity.hidden_size, identity.top_k,
-            context.shards, memory.tokens, self._block, triton.next_power_of_2(identity.top_k),
+            context.shards, memory.tokens, memory.slots - len(memory.common),
+            self._block, triton.next_power_of_2(identity.top_k),
             **(after_wait if context.halts else self._early),
         )  # fmt: skip

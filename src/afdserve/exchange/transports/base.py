@@ -19,6 +19,9 @@ class AttentionEnd(ABC):
     of their calls. `reach` and `attach` run on a link's thread, again after every loss, and raise
     `Unusable` to let the next transport try. The others run once, on the rank's own thread."""
 
+    peer_maps_lanes = False
+    """Whether the FFN rank writes to the lanes itself, so that nothing can stop a late answer."""
+
     def __init__(self, name: str, config: AfdConfig, identity: Identity, backend: Backend) -> None:
         self.name, self.config, self.identity, self.backend = name, config, identity, backend
 

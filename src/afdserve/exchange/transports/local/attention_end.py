@@ -24,7 +24,9 @@ class SharedLaneEnd(AttentionEnd):
     """For any transport whose connection leads to a process that can map the lanes."""
 
     def open_lane(self, context: LaneContext, number: int, slots: int, home: Backend) -> Lane:
-        memory = LaneMemory.allocate(context.identity, context.capacity, slots, home)
+        memory = LaneMemory.allocate(
+            context.identity, context.capacity, slots, home, context.common
+        )
         if not context.backend.graphs:
             return HostLane(context, memory)
         from afdserve.exchange.lane.stream import StreamLane
@@ -39,6 +41,8 @@ class SharedLaneEnd(AttentionEnd):
 
 
 class End(SharedLaneEnd):
+    peer_maps_lanes = True
+
     def __init__(self, name: str, config: AfdConfig, identity: Identity, backend: Backend) -> None:
         super().__init__(name, config, identity, backend)
         self._problems: dict[str, str | None] = {backend.uuid: None}
@@ -86,6 +90,8 @@ class End(SharedLaneEnd):
 
     def attach(self, connection: Connection, lanes: Sequence[Lane]) -> Attached:
         assert connection.welcome is not None
+        if connection.slot in lanes[0].context.common:
+            raise Unusable("its slot was laid out for a rank on another host")
         if self._home is not host() and (problem := self._problem(connection.welcome)):
             raise Unusable(f"the lanes are already in GPU memory, and {problem}")
         return super().attach(connection, lanes)

@@ -27,6 +27,7 @@ def describe(lanes: Sequence[SharedLane], slot: int) -> tuple[AttachLocal, list[
         payload_on_device=memory.on_device,
         payload_bytes=memory.payload.size,
         rings=not lanes[0].context.backend.graphs,
+        common=memory.common,
     )
     parts = [part for x in lanes for part in (x.memory.control, x.memory.payload, x.doorbell)]
     return message, [part.fd for part in parts]
@@ -43,7 +44,7 @@ def open_lanes(
     descriptors = channel.descriptors(DESCRIPTORS_PER_LANE * message.lanes)
     if message.slot >= message.slots:
         raise AfdError(f"slot {message.slot} is beyond the lane's {message.slots}")
-    lanes = []
+    lanes, sizes = [], (identity, message.tokens, message.slots)
     for at in range(0, len(descriptors), DESCRIPTORS_PER_LANE):
         control_fd, payload_fd, doorbell_fd = descriptors[at : at + DESCRIPTORS_PER_LANE]
         control = HostRegion(LaneMemory.control_bytes(identity, message.tokens), control_fd)
@@ -52,11 +53,10 @@ def open_lanes(
         if message.payload_on_device:
             payload = backend.open_device_region(message.payload_bytes, payload_fd)
         else:
-            size = LaneMemory.payload_bytes(identity, message.tokens, message.slots)
-            payload = HostRegion(size, payload_fd)
+            payload = HostRegion(LaneMemory.payload_bytes(*sizes, message.common), payload_fd)
         cleanup.callback(payload.close)
         for region in (control, payload):
             region.close_descriptor()
-        memory = LaneMemory(identity, message.tokens, message.slots, control, payload)
+        memory = LaneMemory(*sizes, control, payload, message.common)
         lanes.append((memory, Doorbell(doorbell_fd)))
     return lanes

@@ -4,12 +4,14 @@ A rank that rings for each request sends exact rows over TCP itself, and its lin
 the answers. Any other offers its lanes to its relay, as `local` would to an FFN rank.
 """
 
+import threading
 from collections.abc import Sequence
 from typing import cast
 
 from afdserve.backends.base import Backend
 from afdserve.backends.cpu import host
 from afdserve.config import AfdConfig
+from afdserve.exchange.control.fields import MAX_LANES_PER_PEER
 from afdserve.exchange.control.lane_messages import Attached, AttachNetwork
 from afdserve.exchange.control.messages import Identity, Welcome
 from afdserve.exchange.lane.base import Lane, SharedLane
@@ -17,6 +19,7 @@ from afdserve.exchange.transports.connection import Connection, Unusable
 from afdserve.exchange.transports.local.attention_end import SharedLaneEnd
 from afdserve.exchange.transports.network import rdma
 from afdserve.exchange.transports.network.carried_lane import Carrier, Destination, SocketLane
+from afdserve.exchange.transports.network.claims import Claims
 from afdserve.exchange.transports.network.payload import LanePayload
 from afdserve.exchange.transports.network.relay import Job, Relay
 
@@ -28,6 +31,10 @@ class End(SharedLaneEnd):
         self.relay = Relay(self._settings.peer_timeout_s)
         self._by_rdma: dict[int, bool] = {}
         """For each slot, whether this side could reach it so."""
+        self._claims = [Claims() for _ in range(MAX_LANES_PER_PEER)]
+        self._relays_common: bool | None = None
+        """One process must carry all common slots, so the first to attach decides."""
+        self._lock = threading.Lock()
 
     def reach(self, connection: Connection, welcome: Welcome) -> None:
         assert connection.channel is not None
@@ -52,10 +59,18 @@ class End(SharedLaneEnd):
             len(lanes), shared[0].memory.tokens, settings.network_fp8,
             rdma=self._by_rdma[connection.slot], nixl=settings.network_backend == "nixl",
         )  # fmt: skip
-        if not (self.backend.graphs or offer.fp8 or offer.rdma or offer.nixl):
+        relayed = self.backend.graphs or offer.fp8 or offer.rdma or offer.nixl
+        if connection.slot in shared[0].memory.common:
+            with self._lock:
+                if self._relays_common is None:
+                    self._relays_common = relayed
+            relayed = self._relays_common
+            offer.rdma &= relayed
+        if not relayed:
             to = Destination(
-                connection.channel, connection.slot, welcome.shard, welcome.follows_skips
-            )
+                connection.channel, connection.slot, welcome.shard, welcome.follows_skips,
+                self._claims,
+            )  # fmt: skip
             return self._carry(connection, shared, offer, to)
         if shared[0].memory.on_device and self.backend.is_exclusive:
             raise Unusable(

@@ -1,5 +1,6 @@
 """One lane's traffic to one FFN rank, on the attention side: the rows go, and the answer comes."""
 
+import contextlib
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -15,6 +16,7 @@ from afdserve.exchange.control.lane_messages import Answered, Dispatch
 from afdserve.exchange.lane import layout
 from afdserve.exchange.lane.doorbell import Doorbell
 from afdserve.exchange.lane.layout import LaneMemory
+from afdserve.exchange.transports.network.claims import Claims
 from afdserve.exchange.transports.network.nixl_agent import Agent, Place, Transfer
 from afdserve.exchange.transports.network.payload import Payload, Run, bytes_of
 
@@ -26,13 +28,16 @@ class Destination(NamedTuple):
     slot: int
     shard: int
     follows_skips: bool
+    claims: Sequence[Claims]
+    """By lane number. The same for every link of this process."""
 
 
 class _Pending(NamedTuple):
     request: int
-    needed: np.ndarray
-    runs: list[Run]
     header: Dispatch
+    leaving: list[Run]
+    arriving: list[Run]
+    places: np.ndarray
 
 
 class CarriedLane(ABC):
@@ -49,6 +54,11 @@ class CarriedLane(ABC):
         memory.follows[to.slot] = to.follows_skips
         self._picks, self._weights = (part.numpy() for part in memory.routing(host()))
         self._pending: _Pending | None = None
+        self._claims = to.claims[number] if to.slot in memory.common else None
+
+    @property
+    def may_write(self) -> bool:
+        return not self._to.channel.is_closed
 
     def advance(self) -> bool:
         """Do what can be done now. Returns whether there was anything."""
@@ -59,17 +69,22 @@ class CarriedLane(ABC):
             return False
         layer, tokens = layout.layer_of(request), layout.tokens_of(request)
         picks, weights = self._picks[:tokens], self._weights[:tokens]
-        needed = layout.rows_needing(to.shard, picks)
+        sent = places = np.flatnonzero(layout.rows_needing(to.shard, picks))
         # With tokens but no row, a replica has answered and the lane has moved on.
-        if not (count := int(np.count_nonzero(needed))):
+        if not (count := len(sent)):
             self._memory.stamp[to.slot] = request
             if to.follows_skips:
                 to.channel.send(Dispatch(self._number, layer, 0))
             return True
         if count < tokens:
-            picks, weights = picks[needed], weights[needed]
+            picks, weights = picks[sent], weights[sent]
+        if self._claims is not None:
+            places = self._memory.answer_rows(to.shard, sent, picks)
+            if not self._claims.take(self._memory, to.shard, request, self):
+                return False
         header = Dispatch(self._number, layer, count, picks.tobytes() + weights.tobytes())
-        self._pending = _Pending(request, needed, self._payload.load(needed), header)
+        runs = self._payload.load(sent), self._payload.room(places)
+        self._pending = _Pending(request, header, *runs, places)
         self._send(self._pending)
         return True
 
@@ -90,8 +105,9 @@ class CarriedLane(ABC):
 
     def _deliver(self) -> None:
         pending, self._pending = self._awaited(), None
-        self._payload.unload(pending.needed)
-        self._memory.mark_answered(self._to.shard, self._to.slot, pending.request)
+        self._payload.unload(pending.places)
+        with self._claims.ending(self._to.shard) if self._claims else contextlib.nullcontext():
+            self._memory.mark_answered(self._to.shard, self._to.slot, pending.request)
         self._doorbell.ring()
 
 
@@ -105,11 +121,11 @@ class SocketLane(CarriedLane):
         self._outgoing, self._incoming = bytes_of(payload.outgoing), bytes_of(payload.incoming)
 
     def _send(self, pending: _Pending) -> None:
-        rows = [self._outgoing[at : at + size] for at, _, size in pending.runs]
+        rows = [self._outgoing[at : at + size] for at, _, size in pending.leaving]
         self._to.channel.send(pending.header, rows=rows)
 
     def room(self) -> list[memoryview]:
-        return [self._incoming[at : at + size] for at, _, size in self._awaited().runs]
+        return [self._incoming[at : at + size] for at, _, size in self._awaited().arriving]
 
     def answered(self) -> None:
         self._deliver()
@@ -132,9 +148,14 @@ class NixlLane(CarriedLane):
     _read: Transfer | None = None
     """Prepared while the experts work, and kept until the answer has arrived."""
 
+    @property
+    def may_write(self) -> bool:
+        read = self.transfer if self.transfer is self._read else None
+        return super().may_write or (read is not None and read.moving())
+
     def _send(self, pending: _Pending) -> None:
         copy, here = self.copy, Place.of(self._payload.outgoing)
-        self.transfer = copy.agent.prepare("WRITE", copy.name, pending.runs, here, copy.rows)
+        self.transfer = copy.agent.prepare("WRITE", copy.name, pending.leaving, here, copy.rows)
         self.transfer.start()
 
     def advance(self) -> bool:
@@ -148,7 +169,7 @@ class NixlLane(CarriedLane):
         else:
             copy, pending, here = self.copy, self._awaited(), Place.of(self._payload.incoming)
             self._to.channel.send(pending.header)
-            self._read = copy.agent.prepare("READ", copy.name, pending.runs, here, copy.answer)
+            self._read = copy.agent.prepare("READ", copy.name, pending.arriving, here, copy.answer)
         self.transfer = None
         transfer.release()
         return True
@@ -161,7 +182,8 @@ class NixlLane(CarriedLane):
 
     def release(self) -> None:
         """Call last, once no transfer is moving."""
-        for transfer in {self.transfer, self._read}:
+        transfers, self.transfer, self._read = {self.transfer, self._read}, None, None
+        for transfer in transfers:
             if transfer is not None:
                 transfer.release()
 

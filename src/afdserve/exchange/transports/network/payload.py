@@ -1,5 +1,6 @@
 """The form in which the attention side's rows travel, and the memory that they travel from."""
 
+import itertools
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
@@ -21,13 +22,14 @@ class Run(NamedTuple):
     size: int
 
 
-def row_runs(needed: np.ndarray, row_bytes: int) -> list[Run]:
-    """A run for each stretch of True. At the far end they lie one after another."""
-    if np.count_nonzero(needed) == len(needed):
-        return [Run(0, 0, len(needed) * row_bytes)]
-    edges = np.flatnonzero(np.diff(needed, prepend=False, append=False)) * row_bytes
-    starts, sizes = edges[::2], edges[1::2] - edges[::2]
-    return list(map(Run, starts.tolist(), (np.cumsum(sizes) - sizes).tolist(), sizes.tolist()))
+def row_runs(rows: np.ndarray, row_bytes: int) -> list[Run]:
+    """A run for each stretch of consecutive `rows`. At the far end they lie one after another."""
+    edges = [0, *(np.flatnonzero(rows[1:] != rows[:-1] + 1) + 1).tolist(), len(rows)]
+    firsts = rows.tolist()
+    return [
+        Run(firsts[start] * row_bytes, start * row_bytes, (stop - start) * row_bytes)
+        for start, stop in itertools.pairwise(edges)
+    ]
 
 
 def bytes_of(matrix: torch.Tensor) -> memoryview:
@@ -36,7 +38,7 @@ def bytes_of(matrix: torch.Tensor) -> memoryview:
 
 
 class Payload(ABC):
-    """One slot's rows. `needed` has a flag for each row of the request."""
+    """One slot's rows. `sent` indexes the request's rows, and `places` their answers' rows."""
 
     memory: torch.Tensor
     """All that a carrier may touch. Rows leave from `outgoing`, and answers enter `incoming`."""
@@ -44,11 +46,15 @@ class Payload(ABC):
     incoming: torch.Tensor
 
     @abstractmethod
-    def load(self, needed: np.ndarray) -> list[Run]:
-        """Make the rows ready to be sent. The answer comes back in the same runs."""
+    def load(self, sent: np.ndarray) -> list[Run]:
+        """Make the rows ready to be sent."""
 
     @abstractmethod
-    def unload(self, needed: np.ndarray) -> None:
+    def room(self, places: np.ndarray) -> list[Run]:
+        """Where the answer is received."""
+
+    @abstractmethod
+    def unload(self, places: np.ndarray) -> None:
         """Leave in the lane the answer that arrived."""
 
     def close(self) -> None:  # noqa: B027
@@ -61,12 +67,15 @@ class LanePayload(Payload):
     def __init__(self, lane: LaneMemory, slot: int) -> None:
         rows = lane.rows(slot, host())
         self.memory, self.outgoing, self.incoming = lane.payload.data, rows.hidden, rows.answer
-        self._row_bytes = rows.hidden[0].nbytes
+        self._row_bytes, self._answer_bytes = rows.hidden[0].nbytes, rows.answer[0].nbytes
 
-    def load(self, needed: np.ndarray) -> list[Run]:
-        return row_runs(needed, self._row_bytes)
+    def load(self, sent: np.ndarray) -> list[Run]:
+        return row_runs(sent, self._row_bytes)
 
-    def unload(self, needed: np.ndarray) -> None:
+    def room(self, places: np.ndarray) -> list[Run]:
+        return row_runs(places, self._answer_bytes)
+
+    def unload(self, places: np.ndarray) -> None:
         pass
 
 
@@ -95,23 +104,30 @@ class StagedPayload(Payload):
     """The rows pass through a buffer in the memory of `home`. The lane's device fills it."""
 
     def __init__(self, rows: Rows, home: Backend, *, fp8: bool) -> None:
-        tokens, width = rows.hidden.shape
-        size = tokens * packed_row_bytes(width) if fp8 else rows.hidden.nbytes
+        tokens, width = (answer := rows.answer[: len(rows.hidden)]).shape
+        size = tokens * packed_row_bytes(width) if fp8 else answer.nbytes
         self._rows, self._region = rows, home.allocate(size)
         self.memory = self.outgoing = self.incoming = self._region.data
-        buffer = backend_of(rows.hidden.device).view(self._region)
-        self._staged = PackedRows(buffer, tokens, width) if fp8 else ExactRows(buffer, rows.hidden)
+        buffer = backend_of(answer.device).view(self._region)
+        self._leaving, self._arriving = (
+            PackedRows(buffer, tokens, width) if fp8 else ExactRows(buffer, like)
+            for like in (rows.hidden, answer)
+        )
 
     @staticmethod
-    def _chosen(needed: np.ndarray) -> torch.Tensor | None:
-        return None if needed.all() else torch.from_numpy(np.flatnonzero(needed))
+    def _select(matrix: torch.Tensor, rows: np.ndarray) -> tuple[torch.Tensor, torch.Tensor | None]:
+        are_first = np.array_equal(rows, np.arange(len(rows)))
+        return (matrix[: len(rows)], None) if are_first else (matrix, torch.from_numpy(rows))
 
-    def load(self, needed: np.ndarray) -> list[Run]:
-        self._staged.pack(self._rows.hidden[: len(needed)], self._chosen(needed))
-        return [Run(0, 0, int(np.count_nonzero(needed)) * self._staged.row_bytes)]
+    def load(self, sent: np.ndarray) -> list[Run]:
+        self._leaving.pack(*self._select(self._rows.hidden, sent))
+        return [Run(0, 0, len(sent) * self._leaving.row_bytes)]
 
-    def unload(self, needed: np.ndarray) -> None:
-        self._staged.unpack(self._rows.answer[: len(needed)], self._chosen(needed))
+    def room(self, places: np.ndarray) -> list[Run]:
+        return [Run(0, 0, len(places) * self._arriving.row_bytes)]
+
+    def unload(self, places: np.ndarray) -> None:
+        self._arriving.unpack(*self._select(self._rows.answer, places))
 
     def close(self) -> None:
         self._region.close()

@@ -12,14 +12,16 @@ import msgspec
 import torch
 
 from afdserve.exchange.control.channel import MAX_MESSAGE_BYTES, Channel
+from afdserve.exchange.control.fields import MAX_LANES_PER_PEER
 from afdserve.exchange.lane.doorbell import Doorbell, PollPolicy
+from afdserve.exchange.transports.network.claims import Claims
 from afdserve.exchange.transports.network.nixl_agent import Agent
 from afdserve.exchange.transports.network.relay import ACKNOWLEDGED, Job
 from afdserve.exchange.transports.network.relayed_link import RelayedLink
 from afdserve.logs import log
 
 LOST_TRANSFER_S = 5.0
-"""How long a slot's new connection waits for a NIXL transfer of its old one to end."""
+"""How long others wait for a lost connection's NIXL transfer, whose memory they need, to end."""
 FINISH_S, RESTART_S = 60.0, 1.0
 """How long NIXL transfers may hold the relay once its rank has left, and while that rank waits.
 Over TCP, UCX aborts a process that cannot send the reply to a read, which would be the FFN rank."""
@@ -30,10 +32,12 @@ MAX_REJOINS = 32
 class RelayProcess:
     def __init__(self, jobs: socket.socket) -> None:
         self.doorbell = Doorbell()
+        self.claims = [Claims() for _ in range(MAX_LANES_PER_PEER)]
         self._jobs = jobs
         self._agent: Agent | None = None
         self._links: list[RelayedLink] = []
-        self._lost: list[RelayedLink] = []
+        self._lost: dict[RelayedLink, float] = {}
+        """Those with a transfer that is still moving, and when each was lost."""
         self._known: set[str] = set()
         self._rejoins = 0
         self._poller = select.poll()
@@ -54,11 +58,14 @@ class RelayProcess:
         """A lost connection's read could overwrite a newer answer, so a slot waits for its end."""
         if all(link.slot != slot for link in self._lost):
             return True
-        if time.monotonic() - wanted_at > LOST_TRANSFER_S:
+        self._restart_if_overdue(slot, wanted_at)
+        return False
+
+    def _restart_if_overdue(self, slot: int | None, since: float) -> None:
+        if time.monotonic() - since > LOST_TRANSFER_S:
             log.warning("The network relay restarts, to end a lost transfer of FFN rank %d.", slot)
             self.finish(RESTART_S)
             os._exit(1)
-        return False
 
     def _take_job(self) -> bool:
         data, descriptors, _, _ = socket.recv_fds(self._jobs, 1 << 18, 2)
@@ -77,7 +84,7 @@ class RelayProcess:
         self._poller.unregister(link.near.socket)
         self._poller.unregister(link.far.socket)
         link.hang_up(error)
-        self._lost.append(link)
+        self._lost[link] = time.monotonic()
 
     def run(self) -> None:
         policy, timeout = PollPolicy(), 0.0
@@ -92,7 +99,10 @@ class RelayProcess:
                         policy.saw_activity()
                 except Exception as error:  # NIXL's exceptions share no base class.
                     self._lose(link, error)
-            self._lost = [link for link in self._lost if not link.release()]
+            self._lost = {link: at for link, at in self._lost.items() if not link.release()}
+            for link, lost_at in self._lost.items():
+                if any(claims.contested for claims in self.claims):
+                    self._restart_if_overdue(link.slot, lost_at)
             if self._jobs.fileno() in readable and not self._take_job():
                 return self._outlive_rank()
             if any(link.transfers for link in self._links):
@@ -110,7 +120,7 @@ class RelayProcess:
             self.finish(FINISH_S)
 
     def _still_moving(self) -> bool:
-        return any(link.still_moving() for link in self._links + self._lost)
+        return any(link.still_moving() for link in [*self._links, *self._lost])
 
     def finish(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds

@@ -23,6 +23,7 @@ from afdserve.exchange.transports.network.carried_lane import (
     NixlLane,
     SocketLane,
 )
+from afdserve.exchange.transports.network.claims import Claims
 from afdserve.exchange.transports.network.nixl_agent import Agent, Place, Transfer
 from afdserve.exchange.transports.network.payload import payload_of
 from afdserve.exchange.transports.network.relay import Job
@@ -33,6 +34,7 @@ class Process(Protocol):
     """The relay, as its links know it."""
 
     doorbell: Doorbell
+    claims: list[Claims]
 
     def agent(self, link: "RelayedLink") -> Agent: ...
 
@@ -101,7 +103,7 @@ class RelayedLink:
     def _lanes(self, reply: Attached) -> list[CarriedLane]:
         assert self.slot is not None
         job, cleanup, lanes = self.job, self._cleanup, list[CarriedLane]()
-        to = Destination(self.far, self.slot, job.shard, job.follows_skips)
+        to = Destination(self.far, self.slot, job.shard, job.follows_skips, self._process.claims)
         opened, self._opened, self._by_nixl = self._opened, [], bool(reply.agent)
         if reply.agent:
             agent = self._process.agent(self)
