@@ -21,6 +21,7 @@ from afdserve.exchange.control.messages import Identity
 from afdserve.exchange.lane import layout
 from afdserve.ffn.rank import FfnRank
 from afdserve.ffn.warm_up import ready_executor
+from afdserve.placement import shard_experts
 from afdserve.ports import reserve_ports
 
 IDENTITY = Identity("none", "bfloat16", None, 2048, 128, 8, ("first", "second"))
@@ -42,12 +43,13 @@ TENFOLD_TOKENS = (10, 128, 400)
 REQUESTS = 200
 
 
-def serve(config, device):
+def serve(config, device, identity=IDENTITY, number=0):
     torch.set_num_threads(1)
-    rank = FfnRank(parse_config(config), 0)
-    rank.identify(IDENTITY)
-    layers = [lambda hidden, ids, weights: hidden] * len(IDENTITY.layers)
-    rank.serve(ready_executor(layers, range(IDENTITY.experts), IDENTITY, device), device)
+    rank = FfnRank(parse_config(config), number)
+    rank.identify(identity)
+    layers = [lambda hidden, ids, weights: hidden] * len(identity.layers)
+    held = shard_experts(rank.shard, rank.shards, identity.experts)
+    rank.serve(ready_executor(layers, held, identity, device), device)
 
 
 def echo(port, size):

@@ -5,6 +5,7 @@ It is a process of its own because Triton chooses the interpreter as kernels are
 
 import ctypes
 
+import numpy as np
 import torch
 import triton.language as tl
 from triton.runtime import interpreter
@@ -34,18 +35,18 @@ class RecordingBackend(CpuBackend):
         super().__init__(toy.CPU)
         self.woken = []
 
-    def wait_for_value(self, address, value):
-        self.woken.append(ctypes.c_int32.from_address(address).value == value)
+    def wait_for_value(self, address, value, size):
+        self.woken.append(ctypes.string_at(address, size) == value.to_bytes(size, "little"))
 
 
 class InterpretedLane(StreamLane):
     """Each shard has the slot of its own number."""
 
-    def __init__(self, held=HELD):
+    def __init__(self, held=HELD, common=()):
         backend, shards = RecordingBackend(), len(held)
         owners = torch.tensor([Placement(toy.EXPERTS, held).table] * toy.LAYERS, dtype=torch.int32)
         context = LaneContext(toy.IDENTITY, backend, 16, shards, owners, None, None)
-        super().__init__(context, LaneMemory.allocate(toy.IDENTITY, 16, shards, backend))
+        super().__init__(context, LaneMemory.allocate(toy.IDENTITY, 16, shards, backend, common))
         self.woken, self.remote = backend.woken, []
         for shard in range(shards):
             self.memory.holds[shard] = self.memory.route[0][shard] = shard
@@ -102,7 +103,7 @@ def check_skipped_shards(executors, lane):
     assert [layout.tokens_of(word) for word in lane.memory.request[:2]] == [3, 0]
     serve(executors[:1], [lane])
     torch.testing.assert_close(answer(lane, 3), toy.expected(0, hidden, ids, weights))
-    assert lane.woken[-2:] == [True, True] and not lane.memory.fault[0]
+    assert lane.woken[-1] and not lane.memory.fault[0]
 
     # Another tensor-parallel rank's experts are neither sent nor counted.
     sliced = InterpretedLane()
@@ -123,6 +124,25 @@ def check_skipped_shards(executors, lane):
     assert list(wide.memory.request[:70]) == [
         asked if x in (31, 32, 69) else skip for x in range(70)
     ]
+
+
+def check_many_shards():
+    """Eight shards take one wait, and each common answer is found at its shard's first pick."""
+    held = [(), (0, 1), (2,), (), (), (), (3,), (), (), (4, 5), (6,)]
+    lane, request = InterpretedLane(held, common=(0, 1, 3, 4, 9, 10)), toy.batch(5)
+    lane.send(1, request, range(5))
+    lane.memory.matrices(lane.context.backend)[1:] = torch.nan
+    picks = lane.picks(5).numpy()
+    for shard, own in enumerate(held):
+        if len(rows := np.flatnonzero(layout.rows_needing(shard, picks))):
+            hidden, ids, weights = (part[rows] for part in request)
+            ids[~torch.isin(ids, torch.tensor(own))] = -1
+            if shard in lane.memory.common:
+                rows = lane.memory.answer_rows(shard, rows, picks[rows])
+            lane.remote[shard].take().rows.answer[rows] = toy.expected(1, hidden, ids, weights)
+            lane.memory.mark_answered(shard, shard, lane.memory.request[shard])
+    torch.testing.assert_close(answer(lane, 5), toy.expected(1, *request))
+    assert lane.woken == [True, True] and not lane.memory.fault[0]
 
 
 def main():
@@ -161,6 +181,7 @@ def main():
     assert all(one.woken) and not one.memory.fault[0]
     assert one.sent_picks == (1 + 2 * 3) * toy.TOP_K
     check_skipped_shards(executors, one)
+    check_many_shards()
 
     # A replica's late answer, to a request that the lane has moved on from, wakes nobody.
     one.send(1, toy.batch(6), range(6))
@@ -173,7 +194,7 @@ def main():
     one.send(1, toy.batch(6), range(6))
     serve(executors[:1], [one])
     answer(one, 6)
-    assert one.woken[-2:] == [True, False] and one.memory.fault[0]
+    assert not one.woken[-1] and one.memory.fault[0]
     print("kernels agree")
 
 

@@ -101,8 +101,8 @@ class Backend(ABC):
 
     # Signals and kernels.
 
-    def wait_for_value(self, address: int, value: int) -> None:
-        """With `graphs`: hold the stream, with no kernel running, until an int32 is `value`."""
+    def wait_for_value(self, address: int, value: int, size: int = 4) -> None:
+        """With `graphs`: hold the stream, running no kernel, until 4 or 8 bytes are `value`."""
         raise NotImplementedError(f"{self.device} has no stream that can wait")
 
     @property

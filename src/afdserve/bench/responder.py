@@ -1,4 +1,4 @@
-"""A simulated FFN rank: a host process that answers real lanes with zeros, and uses no GPU."""
+"""Simulated FFN ranks: one host process that answers real lanes with zeros, and uses no GPU."""
 
 import os
 import subprocess
@@ -16,23 +16,28 @@ from afdserve.placement import Placement
 
 
 class SimulatedExchange(Exchange):
-    """An exchange whose one shard is the responder. Its links dial a port where nobody listens."""
+    """An exchange whose shards are all the responder. Its links dial ports where nobody listens."""
 
     skips = False
     """Whether to leave the experts and the exchange out altogether."""
 
     def connect(self) -> None:
-        experts = self.identity.experts
-        self._open_lanes(Placement(experts, [range(experts)]), self.backend)
+        experts, shards = self.identity.experts, self.config.shards()
+        held = [range(shard, experts, shards) for shard in range(shards)]
+        self._open_lanes(Placement(experts, held), self.backend)
+        for link in self.links:
+            link.wanted = False
         self._settings = HostRegion(8)
         descriptors = [self._settings.fd]
         for lane in self.lanes:
             assert isinstance(lane, SharedLane)
-            lane.memory.holds[0] = 0
+            for shard in range(shards):
+                lane.memory.holds[shard] = shard
             lane.memory.payload.data.zero_()
             descriptors += [lane.memory.control.fd, lane.doorbell.fd]
         # A process, because a thread would wait for the engine to let go of the interpreter.
-        command = [sys.executable, "-m", __name__, str(int(self.rings)), *map(str, descriptors)]
+        command = [sys.executable, "-m", __name__]
+        command += map(str, (os.getpid(), int(self.rings), shards, *descriptors))
         self._responder = subprocess.Popen(command, pass_fds=descriptors)
 
     def keep_experts(self, spare: int | None = None) -> int:
@@ -48,23 +53,28 @@ class SimulatedExchange(Exchange):
         return hidden
 
 
-def _respond(rings: int, settings: int, *descriptors: int) -> None:
+def _respond(parent: int, rings: int, shards: int, settings: int, *descriptors: int) -> None:
+    """All shards answer in two copies, so that more of them add no time of their own."""
     delay, lanes = HostRegion(8, settings).view.cast("q"), []
     for control, doorbell in zip(descriptors[::2], descriptors[1::2], strict=True):
         view = HostRegion(layout.ROUTING_AT, control).view
-        request, stamp = (view[at:].cast("q") for at in (layout.REQUEST_AT, layout.STAMP_AT))
-        lanes.append((request, stamp, view[layout.WAKE_AT :].cast("i"), doorbell, [0]))
-    parent, clock = os.getppid(), time.perf_counter_ns
+        requests, stamps = (view[at:][: 8 * shards] for at in (layout.REQUEST_AT, layout.STAMP_AT))
+        wakes = view[layout.WAKE_AT :][:shards]
+        lanes.append((requests.cast("q"), stamps, wakes, doorbell, [0], [0]))
+    clock = time.perf_counter_ns
     while os.getppid() == parent:
         for _ in range(1 if rings else 10_000):
-            for request, stamp, wake, doorbell, due in lanes:
-                if (word := request[0]) == stamp[0] or not layout.tokens_of(word):
+            for words, stamps, wakes, doorbell, due, answered in lanes:
+                # The shards that are asked have the same word, and the others a smaller one.
+                if words[0] <= answered[0] or not layout.tokens_of(word := max(words)):
                     continue
                 if delay[0]:
                     due[0] = due[0] or clock() + delay[0]
                     if clock() < due[0]:
                         continue
-                stamp[0], wake[0], due[0] = word, layout.wake_value(layout.layer_of(word)), 0
+                stamps[:] = word.to_bytes(8, sys.byteorder) * shards
+                wakes[:] = bytes([layout.wake_value(layout.layer_of(word))]) * shards
+                answered[0], due[0] = word, 0
                 if rings:
                     os.eventfd_write(doorbell, 1)
         if rings:

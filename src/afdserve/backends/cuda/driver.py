@@ -71,11 +71,11 @@ def attribute(name: str, device: torch.device) -> int:
     return int(_call("cuDeviceGetAttribute", which, device.index))
 
 
-def wait_for_value(address: int, value: int) -> None:
-    """Hold the current stream, with no kernel running, until an int32 equals `value`."""
+def wait_for_value(address: int, value: int, size: int) -> None:
+    """Hold the current stream, with no kernel running, until `size` bytes equal `value`."""
     stream = torch.cuda.current_stream().cuda_stream
     equal = driver.CUstreamWaitValue_flags.CU_STREAM_WAIT_VALUE_EQ
-    _call("cuStreamWaitValue32", stream, address, value, int(equal))
+    _call(f"cuStreamWaitValue{8 * size}", stream, address, value, int(equal))
 
 
 class GraphLauncher:

@@ -10,7 +10,7 @@ The control block is host memory, so that anyone can watch it without a device c
     holds[slot]         int32   the shard of the FFN rank in this slot
     follows[slot]       int32   whether that rank wants to be rung for requests that skip it
     stamp[slot]         int64   the request that this slot's answer belongs to
-    wake[shard]         int32   layer + 1, written after the stamp; the word that a stream waits on
+    wake[shard]         uint8   `wake_value`, written after the stamp. A stream waits for it
     picks, weights      [tokens, top_k] int32 entries of the owner table, and float32
 
 The payload is host or device memory: `hidden` [tokens, hidden_size], and matrices of that shape for
@@ -39,13 +39,14 @@ SEQUENCE_SHIFT = SPLIT_SHIFT + 1
 SEQUENCE_MASK = (1 << (63 - SEQUENCE_SHIFT)) - 1
 """A number comes round again after 20 months at ten thousand requests a second."""
 NO_SLOT = -1
+WAKE_VALUES = 255
 
 FAULT_AT = 0
 SENT_AT = 64
 REQUEST_AT = 128
 STAMP_AT = REQUEST_AT + 8 * MAX_FFN_RANKS
 WAKE_AT = STAMP_AT + 8 * MAX_FFN_RANKS
-HOLDS_AT = WAKE_AT + 4 * MAX_FFN_RANKS
+HOLDS_AT = WAKE_AT + MAX_FFN_RANKS
 # The words above, which a GPU uses, share a page. Only hosts use those below.
 ROUTE_AT = HOLDS_AT + 4 * MAX_FFN_RANKS
 FOLLOWS_AT = ROUTE_AT + 2 * 4 * MAX_FFN_RANKS
@@ -71,7 +72,7 @@ def tokens_of(request: int) -> int:
 
 
 def wake_value(layer: int) -> int:
-    return layer + 1
+    return layer % WAKE_VALUES + 1
 
 
 def dtype_of(identity: Identity) -> torch.dtype:
@@ -126,7 +127,7 @@ class LaneMemory:
         self.sent = view[SENT_AT : SENT_AT + 8].cast("q")
         self.request = view[REQUEST_AT:STAMP_AT].cast("q")
         self.stamp = view[STAMP_AT:WAKE_AT].cast("q")
-        self.wake = view[WAKE_AT:HOLDS_AT].cast("i")
+        self.wake = view[WAKE_AT:HOLDS_AT]
         self.holds = view[HOLDS_AT:ROUTE_AT].cast("i")
         routes = view[ROUTE_AT:FOLLOWS_AT].cast("i")
         self.route = routes[:MAX_FFN_RANKS], routes[MAX_FFN_RANKS:]

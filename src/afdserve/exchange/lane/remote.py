@@ -26,14 +26,6 @@ class RankContext(NamedTuple):
     """Whether its experts take rows that dispatch has quantised."""
 
 
-class Signal(NamedTuple):
-    """Device addresses with which a GPU can announce an answer by itself."""
-
-    request_at: int
-    stamp_at: int
-    wake_at: int
-
-
 class Words(NamedTuple):
     """Host addresses with which compiled code can do what `take` and `answered` do."""
 
@@ -51,19 +43,18 @@ class Words(NamedTuple):
 class Request:
     """The first `tokens` of `rows` stay valid until the lane is told `answered`.
 
-    A lane may then give the same object again, with the same `rows` and `signal`. With no tokens,
-    the request only says that the lane has reached `layer` and skips this shard.
+    A lane may then give the same object again, with the same `rows`. With no tokens, the request
+    only says that the lane has reached `layer` and skips this shard.
     """
 
     lane: "RemoteLane"
     layer: int
     tokens: int
     rows: Rows
-    signal: Signal | None = None
     stamp: int = 0
-    """What `signal` announces."""
+    """A mapped lane's word for it."""
     addresses: bytes = b""
-    """Where `rows` and `signal` lie, as noted by an executor that writes `signal` itself."""
+    """Where `rows` lie, as an executor has noted it."""
     seen_at: float = 0.0
 
 
@@ -77,7 +68,6 @@ class RemoteLane(ABC):
 
     def __init__(self, context: RankContext, number: int, capacity: int) -> None:
         self.context, self.number, self.capacity = context, number, capacity
-        self.answer_seconds = 0.0
 
     @abstractmethod
     def take(self) -> Request | None:

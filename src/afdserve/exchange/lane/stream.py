@@ -23,19 +23,13 @@ SENT = tl.constexpr(3)
 CHOSEN = tl.constexpr(4)
 """From here on, for each shard: whether it was asked, and later its answer's first matrix."""
 
-TOKEN_BITS = tl.constexpr(layout.TOKEN_BITS)
-LAYER_MASK = tl.constexpr(layout.layer_of(-1))
+WAKE_VALUES = tl.constexpr(layout.WAKE_VALUES)
 SEQUENCE_SHIFT = tl.constexpr(layout.SEQUENCE_SHIFT)
 SEQUENCE_MASK = tl.constexpr(layout.SEQUENCE_MASK)
 PLACE_BITS = tl.constexpr(placement.PLACE_BITS)
 NOBODY = tl.constexpr(placement.NOBODY)
 ROUTING_BLOCK = tl.constexpr(1024)
 NO_PART = tl.constexpr(2**31 - 1)
-
-
-@triton.jit
-def wake_value_of(request):  # type: ignore[no-untyped-def]
-    return (request >> TOKEN_BITS & LAYER_MASK).to(tl.int32) + 1
 
 
 @triton.jit
@@ -95,7 +89,7 @@ def _dispatch(  # type: ignore[no-untyped-def]
             seen = tl.reduce(tl.where(owner >> 5 == word, 1 << (owner & 31), 0), 0, _either)
             asked |= tl.where(shard >> 5 == word, seen >> (shard & 31) & 1, 0)
         start += ROUTING_BLOCK
-    tl.store(wake + shard, tl.where(asked != 0, 0, wake_value_of(skip)), shard < SHARDS)
+    tl.store(wake + shard, tl.where(asked != 0, 0, layer % WAKE_VALUES + 1).to(tl.uint8))
     tl.store(state + CHOSEN + shard, asked, shard < SHARDS)
 
     after_previous(EARLY)
@@ -175,10 +169,13 @@ class StreamLane(SharedLane):
         self._sent = words(layout.SENT_AT, torch.int64)
         self._fault = words(layout.FAULT_AT, torch.int32)
         self._holds = words(layout.HOLDS_AT, torch.int32)
-        self._wake = words(layout.WAKE_AT, torch.int32)
+        self._wake = words(layout.WAKE_AT, torch.uint8)
         self._stamp = words(layout.STAMP_AT, torch.int64)
         self._block = triton.next_power_of_2(context.identity.hidden_size)
-        self._shards = context.shards, triton.next_power_of_2(context.shards)
+        # Each wait costs a read from the host, so one takes in several shards' wake bytes.
+        # Dispatch fills the bytes after the last shard's, as it does a skipped shard's.
+        self._wait_size = 4 if context.shards <= 4 else 8
+        self._shards = context.shards, max(triton.next_power_of_2(context.shards), self._wait_size)
         self._layer = 0
         self._early = backend.early_launch
 
@@ -212,8 +209,9 @@ class StreamLane(SharedLane):
     def combine(self, out: torch.Tensor) -> None:
         context, memory = self.context, self.memory
         identity, wait_for_value = context.identity, context.backend.wait_for_value
-        for shard in range(context.shards):
-            wait_for_value(self._wake.data_ptr() + 4 * shard, layout.wake_value(self._layer))
+        awake = int.from_bytes([layout.wake_value(self._layer)] * self._wait_size, "little")
+        for shard in range(0, context.shards, self._wait_size):
+            wait_for_value(self._wake.data_ptr() + shard, awake, self._wait_size)
         after_wait = self._early | {"launch_pdl": False}  # Nothing may overtake a stream wait.
         _choose_slots[(1,)](
             self._stamp, self._holds, self._firsts, self._fault, self._state, *self._shards,

@@ -9,7 +9,7 @@ from afdserve.exchange.control.lane_messages import Attach, Attached, AttachLoca
 from afdserve.exchange.lane import layout
 from afdserve.exchange.lane.doorbell import Doorbell
 from afdserve.exchange.lane.layout import LaneMemory
-from afdserve.exchange.lane.remote import RankContext, RemoteLane, Request, Signal, Words
+from afdserve.exchange.lane.remote import RankContext, RemoteLane, Request, Words
 from afdserve.exchange.transports.base import Attachment, FfnEnd
 from afdserve.exchange.transports.local.descriptors import open_lanes
 
@@ -27,14 +27,8 @@ class MappedLane(RemoteLane):
         self.polled = not message.rings
         self._memory, self._doorbell = memory, doorbell
         self._shard, self._slot = context.shard, message.slot
-        control = context.backend.view(memory.control).data_ptr()
-        signal = Signal(
-            control + layout.REQUEST_AT + 8 * self._shard,
-            control + layout.STAMP_AT + 8 * self._slot,
-            control + layout.WAKE_AT + 4 * self._shard,
-        )
         # One object for every request: a GPU stands idle while they are taken.
-        self._request = Request(self, 0, 0, memory.rows(self._slot, context.backend), signal)
+        self._request = Request(self, 0, 0, memory.rows(self._slot, context.backend))
         shard, slot = self._shard, self._slot
         words = Words(
             _address(memory.request[shard:]),
