@@ -12,17 +12,20 @@ import triton.language as tl
 
 from afdserve.backends import backend_of
 from afdserve.backends.cuda.early_launch import after_previous
-from afdserve.experts import MAX_BATCH_REQUESTS
+from afdserve.experts import FP8_BLOCK, MAX_BATCH_REQUESTS
 
-# The table has a row for each request. FAR says that its rows are in another device's memory or
-# the host's, and FIRST is the pick that names this shard's first expert. Later columns are the
-# caller's.
-START, STOP, HIDDEN, PICKS, WEIGHTS, ANSWER, FAR, FIRST = map(tl.constexpr, range(8))
-COLUMNS = tl.constexpr(16)
+# The table has a row for each request. FIRST is the pick that names this shard's first expert.
+START, STOP, HIDDEN, PICKS, WEIGHTS, ANSWER, FLAGS, FIRST = map(tl.constexpr, range(8))
+COLUMNS = tl.constexpr(8)
+FAR = FLAGS
+IS_FAR = tl.constexpr(1)
+"""The request's rows are in another device's memory, or the host's."""
+IS_QUANTISED = tl.constexpr(2)
+"""Its hidden states are FP8 rows (see `fused_rows`). Only for a bank with `takes_fp8_rows`."""
 ROWS = tl.constexpr(MAX_BATCH_REQUESTS)
 
 # Routing makes a record of these for each token. An address is 0 if there is nothing to do.
-ROW_AT, ANSWER_AT, IS_FAR = (tl.constexpr(field) for field in range(3))
+ROW_AT, ANSWER_AT, ROW_FLAGS = (tl.constexpr(field) for field in range(3))
 FIELDS = tl.constexpr(4)
 
 COUNT_STRIDE = tl.constexpr(8)
@@ -33,11 +36,17 @@ ROUTING_TOKENS = tl.constexpr(32)
 ANSWER_COLUMNS = tl.constexpr(1024)
 
 
+def fp8_row_bytes(hidden_size: int) -> int:
+    """An FP8 row has a byte for each value, then its float32 scales, then padding to 16 bytes."""
+    size = hidden_size + 4 * (hidden_size // FP8_BLOCK)
+    return size + -size % 16
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def _route(  # type: ignore[no-untyped-def]
     table, records, ids, weights, counts, picks, tokens,
     COUNT: tl.constexpr, K: tl.constexpr, ROW_BYTES: tl.constexpr, CAPACITY: tl.constexpr,
-    BLOCK_K: tl.constexpr, EARLY: tl.constexpr,
+    FP8_ROW_BYTES: tl.constexpr, BLOCK_K: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     """Routing is in host memory, so it is read for many tokens at once, in few transactions."""
     after_previous(EARLY)
@@ -50,9 +59,10 @@ def _route(  # type: ignore[no-untyped-def]
     row = token - tl.load(entry + START)
     lane_picks = tl.load(entry + PICKS).to(tl.pointer_type(tl.int32))
     lane_weights = tl.load(entry + WEIGHTS).to(tl.pointer_type(tl.float32))
-    row_at = tl.load(entry + HIDDEN) + row * ROW_BYTES
+    flags, first = tl.load(entry + FLAGS), tl.load(entry + FIRST).to(tl.int32)
+    stride = tl.where((flags & IS_QUANTISED) != 0, FP8_ROW_BYTES, ROW_BYTES)
+    row_at = tl.load(entry + HIDDEN) + row * stride
     answer_at = tl.load(entry + ANSWER) + row * ROW_BYTES
-    far, first = tl.load(entry + FAR), tl.load(entry + FIRST).to(tl.int32)
     expert = tl.load(lane_picks + row * K + k, real, other=-1) - first
     weight = tl.load(lane_weights + row * K + k, real, other=0.0)
 
@@ -65,7 +75,7 @@ def _route(  # type: ignore[no-untyped-def]
     record, needed = records + token * FIELDS, tl.max(held.to(tl.int32), axis=1)[:, None] > 0
     tl.store(record + ROW_AT, tl.where(needed, row_at, 0), token < tokens)
     tl.store(record + ANSWER_AT, tl.where(owned, answer_at, 0), token < tokens)
-    tl.store(record + IS_FAR, far, token < tokens)
+    tl.store(record + ROW_FLAGS, flags, token < tokens)
 
 
 @triton.jit
@@ -75,7 +85,7 @@ def _gather(  # type: ignore[no-untyped-def]
     after_previous(EARLY)
     token, h = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_H)
     record = records + token * FIELDS
-    row_at, far = tl.load(record + ROW_AT), tl.load(record + IS_FAR)
+    row_at, far = tl.load(record + ROW_AT), tl.load(record + ROW_FLAGS) & IS_FAR
     if ALL or ((far != 0) & (row_at != 0)):
         row, copy = tl.multiple_of(row_at.to(hidden.dtype), 16), hidden + token * H
         tl.store(copy + h, tl.load(row + h, (row_at != 0) & (h < H), other=0.0), h < H)
@@ -151,7 +161,7 @@ class Batch:
         table, start = torch.zeros_like(self.table, device="cpu"), 0
         for row, parts in zip(table, requests, strict=False):
             stop = start + len(parts[0])
-            row[: FAR.value] = torch.tensor([start, stop, *(part.data_ptr() for part in parts)])
+            row[: FLAGS.value] = torch.tensor([start, stop, *(part.data_ptr() for part in parts)])
             start = stop
         return table.to(self.device)
 
@@ -159,8 +169,8 @@ class Batch:
         """Fill `records`, `ids` and `weights` (see `ExpertLayer`), and each expert's `picks`."""
         _route[(triton.cdiv(tokens, ROUTING_TOKENS.value),)](
             self.table, self.records, self.ids, self.weights, self.counts, self.picks, tokens,
-            self.experts, self.top_k, self.hidden[0].nbytes,
-            self.capacity, triton.next_power_of_2(self.top_k), **self.early,
+            self.experts, self.top_k, self.hidden[0].nbytes, self.capacity,
+            fp8_row_bytes(self.hidden_size), triton.next_power_of_2(self.top_k), **self.early,
         )  # fmt: skip
 
     def gather(self, tokens: int, *, only_far: bool) -> None:

@@ -23,52 +23,17 @@ from afdserve.config import MAX_LANE_TOKENS
 from afdserve.experts import FP8_BLOCK
 from afdserve.experts.bank import ExpertBank
 from afdserve.experts.cuda.batch import COUNT_STRIDE, FIELDS, ROW_AT, WRITTEN, Batch
+from afdserve.experts.cuda.fused_rows import FP8, GROUP, quantise_activations, quantise_rows
 from afdserve.experts.cuda.tiles import FP8 as FP8_TILES
 from afdserve.experts.cuda.tiles import WIDE, Tile, choose_tiles
 from afdserve.experts.formats import BlockFp8, ExpertFormat, Unquantised
 from afdserve.experts.reference import ExpertWeights
 
-FP8 = torch.float8_e4m3fn
-FP8_MAX = tl.constexpr(448.0)
-GROUP = tl.constexpr(FP8_BLOCK)
 FORMATS: dict[type[ExpertFormat], tuple[tuple[torch.dtype, ...], int]] = {
     Unquantised: ((torch.bfloat16, torch.float16), 64),
     BlockFp8: ((FP8,), FP8_BLOCK),
 }
 """For each, the weights' dtypes, and what their widths must be multiples of."""
-
-
-@triton.jit
-def _store_quantised(values, valid, groups, quantised, scales):  # type: ignore[no-untyped-def]
-    values = values.to(tl.float32)
-    scale = tl.maximum(tl.max(tl.abs(values), axis=1), 1e-10)[:, None] / FP8_MAX
-    narrow = tl.clamp(values / scale, -FP8_MAX, FP8_MAX).to(quantised.dtype.element_ty)
-    tl.store(quantised + groups * GROUP + tl.arange(0, GROUP)[None, :], narrow, valid)
-    tl.store(scales + groups, scale, valid)
-
-
-@triton.jit
-def _quantise_rows(  # type: ignore[no-untyped-def]
-    records, like, quantised, scales, GROUPS: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr
-):
-    after_previous(EARLY)
-    token, group = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)[:, None]
-    row_at = tl.load(records + token * FIELDS + ROW_AT)
-    row, valid = tl.multiple_of(row_at.to(like.dtype), 16), (row_at != 0) & (group < GROUPS)
-    values = tl.load(row + group * GROUP + tl.arange(0, GROUP)[None, :], valid, other=0.0)
-    _store_quantised(values, valid, token * GROUPS + group, quantised, scales)
-
-
-@triton.jit(do_not_specialize=["picks"])
-def _quantise_activations(  # type: ignore[no-untyped-def]
-    active, ids, quantised, scales, picks,
-    COUNT: tl.constexpr, GROUPS: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr,
-):  # fmt: skip
-    group = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[:, None]
-    valid = tl.load(ids + group // GROUPS, group < picks * GROUPS, other=COUNT) < COUNT
-    after_previous(EARLY)
-    values = tl.load(active + group * GROUP + tl.arange(0, GROUP)[None, :], valid, other=0.0)
-    _store_quantised(values, valid, group, quantised, scales)
 
 
 @triton.jit
@@ -192,6 +157,7 @@ class FusedExperts(ExpertBank):
         """
         self._layer, self._total = layer, total
         self._scales = layer.format.scales if isinstance(layer.format, BlockFp8) else (None, None)
+        self.takes_fp8_rows = layer.up.dtype == FP8
         for matrix in layer.up.view(torch.uint8):
             matrix.copy_(matrix.view(2, -1, 8 * matrix.shape[1]).transpose(0, 1).reshape_as(matrix))
 
@@ -250,7 +216,7 @@ class FusedExperts(ExpertBank):
         x: tuple[torch.Tensor, torch.Tensor | None]
         if fp8:
             x, groups = narrow("rows", size), size // GROUP.value
-            _quantise_rows[(tokens,)](
+            quantise_rows[(tokens,)](
                 batch.records, batch.hidden, *x, groups, triton.next_power_of_2(groups),
                 **batch.early,
             )  # fmt: skip
@@ -261,7 +227,7 @@ class FusedExperts(ExpertBank):
         x = active, None
         if fp8:
             x, groups = narrow("active", top_k, width), width // GROUP.value
-            _quantise_activations[(triton.cdiv(tokens * top_k * groups, 32),)](
+            quantise_activations[(triton.cdiv(tokens * top_k * groups, 32),)](
                 active, batch.ids, *x, tokens * top_k, count, groups, 32, **batch.early
             )
         self._multiply(batch, tokens, down, layer.down, self._scales[1], x, parts)
