@@ -24,7 +24,7 @@ from afdserve.exchange.control.messages import Identity
 from afdserve.exchange.lane.layout import dtype_of
 from afdserve.exchange.lane.remote import Request
 from afdserve.experts.bank import ExpertLayer
-from afdserve.experts.cuda.batch import COLUMNS, ROWS, Batch
+from afdserve.experts.cuda.batch import COLUMNS, IS_FAR, IS_QUANTISED, ROWS, Batch
 from afdserve.ffn.executor import IN_FLIGHT, MAX_BATCH_TOKENS, Queue, QueuedExecutor
 from afdserve.placement import entry
 
@@ -83,6 +83,7 @@ class CudaExecutor(QueuedExecutor):
         device: torch.device,
     ) -> None:
         super().__init__(layers, experts)
+        self.takes_fp8_rows = all(getattr(bank, "takes_fp8_rows", False) for bank in self.banks)
         self._backend = backend_of(device)
         self._batch = Batch(
             len(experts), identity.hidden_size, identity.top_k, dtype_of(identity),
@@ -132,8 +133,11 @@ class CudaExecutor(QueuedExecutor):
 
     def constants(self, request: Request) -> Sequence[int]:
         """Far rows are copied once, as the kernels read each many times. Either way is correct."""
-        far = not self._backend.is_near(request.rows.hidden.data_ptr())
-        return far, entry(request.lane.context.shard)
+        hidden = request.rows.hidden
+        far, quantised = not self._backend.is_near(hidden.data_ptr()), hidden.dtype == torch.uint8
+        return far * IS_FAR.value | quantised * IS_QUANTISED.value, entry(
+            request.lane.context.shard
+        )
 
     def launch(self, layer: int, tokens: int) -> None:
         if tokens <= BUCKETS[-1] and self._replays:

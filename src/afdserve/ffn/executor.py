@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+from afdserve.backends import backend_of
 from afdserve.config import MAX_LANE_TOKENS
 from afdserve.exchange.lane.remote import Request
 from afdserve.experts.bank import ExpertBank, ExpertLayer, as_bank
@@ -19,6 +20,9 @@ IN_FLIGHT = 2
 
 class Executor(ABC):
     """Called by the FFN rank's loop alone. Batches finish in the order they were started."""
+
+    takes_fp8_rows = False
+    """Whether every layer would quantise its rows as dispatch can."""
 
     def __init__(self, layers: Sequence[ExpertLayer], experts: Sequence[int]) -> None:
         self.banks = list(map(as_bank, layers))
@@ -89,7 +93,7 @@ class EagerExecutor(Executor):
 
     def __init__(self, layers: Sequence[ExpertLayer], experts: Sequence[int], device: torch.device):
         super().__init__(layers, experts)
-        self._device = device
+        self._device, self._has_streams = device, backend_of(device).graphs
         self._finished: list[Request] = []
         self._load = np.zeros(len(experts) + 1, dtype=np.int64)
         self._load_tensor = torch.from_numpy(self._load)
@@ -103,6 +107,8 @@ class EagerExecutor(Executor):
         first = entry(request.lane.context.shard)
         if batch[1:] or not bank.in_place(request.rows, request.tokens, first, self._load_tensor):
             self._gather_and_answer(batch, bank, first)
+        if self._has_streams:
+            torch.accelerator.current_stream(self._device).synchronize()
         self._finished += batch
 
     def _gather_and_answer(self, batch: list[Request], bank: ExpertBank, first: int) -> None:

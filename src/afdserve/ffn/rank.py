@@ -58,6 +58,7 @@ class FfnRank:
         self._serving: tuple[Loop, Attachments] | None = None
         self._backend_name = self._device_id = ""
         self._experts: tuple[int, ...] = ()
+        self._fp8_rows = False
         self._callers = Callers()
         self._ordinals = Ordinals()
         self.sharing = Sharing()
@@ -82,7 +83,10 @@ class FfnRank:
         if wait_ms is None:
             wait_ms = backend.sync_wait_ms
         wait_s = 0.0 if self.config.async_mode else wait_ms / 1000
-        context = RankContext(self.identity, backend, self.shard, Doorbell(), settings)
+        self._fp8_rows = executor.takes_fp8_rows
+        context = RankContext(
+            self.identity, backend, self.shard, Doorbell(), settings, self._fp8_rows
+        )
         experts, top_k = self.identity.experts, self.identity.top_k
         piece = settings.piece_tokens or default_piece(backend, experts, top_k)
         policy = Policy(len(self.identity.layers), MAX_BATCH_TOKENS, wait_s, piece)
@@ -151,6 +155,7 @@ class FfnRank:
             welcome = Welcome(
                 proof, self.ready, self.shard, self.shards, mode,
                 self._backend_name, self._device_id, self.listener.local_address, self._experts,
+                fp8_rows=self._fp8_rows,
             )  # fmt: skip
             if caller is None:
                 channel.send(welcome)

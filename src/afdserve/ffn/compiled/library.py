@@ -30,7 +30,7 @@ CONSTANTS = {
     "LAYER_BITS": layout.LAYER_BITS,
     "SPLIT_SHIFT": layout.SPLIT_SHIFT,
     "TOKEN_BITS": layout.TOKEN_BITS,
-    "WAKE_VALUES": 255,
+    "WAKE_VALUES": layout.WAKE_VALUES,
 }
 SOURCE = Path(__file__).with_name("loop.c")
 # A fused multiply-add would round a deadline otherwise than Python does.
