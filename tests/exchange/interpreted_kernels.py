@@ -23,6 +23,7 @@ from afdserve.exchange.transports.local.ffn_end import MappedLane
 from afdserve.ffn.cuda_executor import CudaExecutor
 from afdserve.placement import NOBODY, Placement
 from tests import toy
+from tests.exchange import fp8_rank
 from tests.experts import fused_cases
 
 HELD = [(4, 0, 2), (1, 3, 5, 6)]
@@ -42,15 +43,16 @@ class RecordingBackend(CpuBackend):
 class InterpretedLane(StreamLane):
     """Each shard has the slot of its own number."""
 
-    def __init__(self, held=HELD, common=()):
+    def __init__(self, held=HELD, common=(), identity=toy.IDENTITY, fp8_rows=False):
         backend, shards = RecordingBackend(), len(held)
         owners = torch.tensor([Placement(toy.EXPERTS, held).table] * toy.LAYERS, dtype=torch.int32)
-        context = LaneContext(toy.IDENTITY, backend, 16, shards, owners, None, None)
-        super().__init__(context, LaneMemory.allocate(toy.IDENTITY, 16, shards, backend, common))
+        context = LaneContext(identity, backend, 16, shards, owners, None, None)
+        memory = LaneMemory.allocate(identity, 16, shards, backend, common, fp8_rows=fp8_rows)
+        super().__init__(context, memory)
         self.woken, self.remote = backend.woken, []
         for shard in range(shards):
             self.memory.holds[shard] = self.memory.route[0][shard] = shard
-            rank = RankContext(toy.IDENTITY, backend, shard, Doorbell(), ConnectorSettings())
+            rank = RankContext(identity, backend, shard, Doorbell(), ConnectorSettings())
             offer, _ = describe([self], shard)
             self.remote.append(MappedLane(rank, 0, self.memory, self.doorbell, offer))
 
@@ -93,6 +95,22 @@ def check_fused_experts():
     interpreter._convert_float = convert_with_torch
     fused_cases.check("fp16", toy.CPU, (1, 30, 3), 40, hidden=128, width=64)
     fused_cases.check("fp8", toy.CPU, (1, 4), 8, rows="fp16")
+
+
+def check_quantised_rows():
+    """In one batch, a lane of quantised rows gets the very answers of a lane of exact ones."""
+    identity, held = fp8_rank.identity("float16"), [range(toy.EXPERTS)]
+    serving = CudaExecutor([fp8_rank.bank(toy.CPU)], *held, identity, toy.CPU)
+    lanes = [InterpretedLane(held, (), identity, fp8_rows) for fp8_rows in (True, False)]
+    request = fp8_rank.batch(4, identity.dtype, toy.CPU)
+    answers = torch.zeros(2, 3, fp8_rank.HIDDEN, dtype=torch.float16)
+    for lane in lanes:
+        lane.send(0, request, range(1, 4))
+    serve([serving], lanes)
+    for lane, out in zip(lanes, answers, strict=True):
+        lane.combine(out)
+    assert serving.takes_fp8_rows and answers[0].equal(answers[1]) and answers.any(2).all()
+    assert [x.memory.rows(0, x.context.backend).hidden[0].nbytes for x in lanes] == [400, 768]
 
 
 def check_skipped_shards(executors, lane):
@@ -148,6 +166,7 @@ def check_many_shards():
 def main():
     stream.ROUTING_BLOCK = tl.constexpr(8)  # So that a request takes several.
     check_fused_experts()
+    check_quantised_rows()
     executors = [executor(held) for held in HELD]
     one, other = InterpretedLane(), InterpretedLane()
 

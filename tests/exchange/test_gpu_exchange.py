@@ -1,6 +1,7 @@
 """The exchange on a CUDA device with a toy model: graphs, mixed hardware, and dying peers."""
 
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -9,9 +10,12 @@ import threading
 import pytest
 import torch
 
+from afdserve.backends import backend_of
+from afdserve.backends.cuda import CudaBackend
 from afdserve.backends.devices import nccl_on_one_card
 from afdserve.errors import ExchangeError
 from tests import toy
+from tests.exchange import fp8_rank
 from tests.toy import Deployment, assert_answers, eventually
 
 pytestmark = pytest.mark.gpu
@@ -62,6 +66,46 @@ def test_graphs_and_eager_batches_share_a_lane(connector, backend, ffn_device):
         exchange.lanes[0].set_padding(8, 5)
         step.launch(99)
         step.verify(real=5)
+
+
+@pytest.mark.parametrize("connector", ["local", "network"])
+def test_many_shards_share_their_waits_and_far_ones_their_matrices(connector):
+    with Deployment(connector=connector, num_ffn_ranks=toy.EXPERTS) as d:
+        for rank in range(toy.EXPERTS):
+            d.ffn(rank)
+        step = Step(d.attention(device=GPU), 2)
+        assert bool(step.exchange.lanes[0].memory.common) == (connector == "network")
+        for seed in range(10):
+            step.launch(seed)
+            step.verify()
+        assert_answers(step.exchange, 700)
+
+
+def test_rows_that_dispatch_quantises_give_the_same_bits_on_every_transport(monkeypatch):
+    if not backend_of(GPU).quantises_rows:
+        pytest.skip("our block-FP8 kernel needs Hopper")
+    for name, value in nccl_on_one_card("attention").items():
+        monkeypatch.setenv(name, value)
+    identity = fp8_rank.identity("bfloat16")
+    requests = [fp8_rank.batch(tokens, identity.dtype, GPU) for tokens in (1, 37, 3000)]
+    with Deployment() as d:
+        command = [sys.executable, "-m", fp8_rank.__name__, json.dumps(d.settings)]
+        ffn = d.enter_context(subprocess.Popen(command, env=os.environ | nccl_on_one_card("ffn")))
+        d.callback(ffn.kill)
+
+        def answers(rank, connector, fp8_rows):
+            monkeypatch.setattr(CudaBackend, "quantises_rows", fp8_rows)
+            exchange = d.attention(rank, identity, GPU, connector=connector)
+            assert exchange.lanes[0].context.fp8_rows == fp8_rows
+            exchange.ring()
+            result = torch.cat([exchange.compute(0, *request) for request in requests]).cpu()
+            exchange.check()
+            return result
+
+        exact = answers(0, "local", False)
+        assert exact.isfinite().all() and exact.any(1).all()
+        for rank, connector in enumerate(("local", "network", "collective"), 1):
+            assert answers(rank, connector, True).equal(exact), connector
 
 
 @pytest.mark.parametrize("ffn_device", ["cuda:0", "cpu"])

@@ -122,7 +122,7 @@ def test_a_polled_group_serves_and_is_aborted_alone_when_its_rows_never_come(mon
             assert_answers(steady, 5, seed, lane=seed % 2)
         eventually(lambda: not stalled.links[0].attached)
         (peer,) = stalled.lanes[0].peers
-        packet = Buffers(toy.IDENTITY, 3, toy.CPU).packet(3)
+        packet = Buffers(toy.IDENTITY, 3, toy.CPU, fp8_rows=False).packet(3)
         peer.pair.send(packet.data).wait()  # Ends the stand-in's last wait.
 
 

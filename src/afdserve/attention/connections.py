@@ -11,7 +11,7 @@ from afdserve.attention.link import Link
 from afdserve.attention.links import Links
 from afdserve.attention.report import Reporter, own_caller
 from afdserve.attention.resident.residents import Residents
-from afdserve.attention.shards import ShardDirectory
+from afdserve.attention.shards import ShardDirectory, all_take_fp8_rows
 from afdserve.attention.watchdog import Watchdog
 from afdserve.backends import backend_of
 from afdserve.backends.base import Backend
@@ -90,17 +90,19 @@ class Connections:
         started = time.monotonic()
         self._links.start_finding()
         self._wait_for_shards(lambda link: link.welcome is not None, started)
+        is_packed = self.config.connector_extra_config.network_fp8
+        fp8_rows = self.backend.quantises_rows and not is_packed and all_take_fp8_rows(self.links)
         peers = [(link.end, welcome) for link in self.links if (welcome := link.welcome)]
         self._has_cpu_rank = any(welcome.backend == host().name for _, welcome in peers)
         homes = [end.lane_home(welcome) for end, welcome in peers]
         home = host() if host() in homes else self.backend
-        self._open_lanes(self._shards.placement(self.identity.experts), home)
+        self._open_lanes(self._shards.placement(self.identity.experts), home, fp8_rows=fp8_rows)
         self.attachable.set()
         self._wait_for_shards(lambda link: link.attached is not None, started)
         self.ends[0].join(self.links, self.lanes)
         threading.Thread(target=self._watch, name="afd-watch", daemon=True).start()
 
-    def _open_lanes(self, placement: Placement, home: Backend) -> None:
+    def _open_lanes(self, placement: Placement, home: Backend, *, fp8_rows: bool = False) -> None:
         self.placement = placement
         table = [placement.table] * len(self.identity.layers)
         slots, far = self._links.fix_slots(), tuple(x.slot for x in self.links if x.is_far)
@@ -108,7 +110,7 @@ class Connections:
             self.identity, self.backend, self.lane_tokens, placement.shards,
             torch.tensor(table, dtype=torch.int32, device=self.device), self.check,
             lambda slot: self._failover.ring(slot), halts=self.before_release is not None,
-            common=far if len(far) > self.identity.top_k else (),
+            common=far if len(far) > self.identity.top_k else (), fp8_rows=fp8_rows,
         )  # fmt: skip
         self.lanes = [
             self.ends[0].open_lane(context, number, slots, home)

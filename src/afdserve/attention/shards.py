@@ -13,6 +13,8 @@ from afdserve.logs import log
 from afdserve.placement import Placement
 
 PROGRESS_S = 10.0
+REPLICAS_S = 30.0
+"""How long replicas that were started together may take to say what rows they take."""
 
 
 class _Alias(Refused):
@@ -31,6 +33,22 @@ def _check_refusals(links: Sequence[Link], served: set[int]) -> None:
         elif why is None or isinstance(why, NoRoom | _Alias):
             continue
         raise Refused(f"Cannot work with {link}: {why}.")
+
+
+def all_take_fp8_rows(links: Sequence[Link]) -> bool:
+    """Lanes keep their kind of row, so an FFN rank that has yet to say counts as a no."""
+    deadline = time.monotonic() + REPLICAS_S
+    while True:
+        welcomes = {x: x.welcome for x in list(links) if x.wanted and not x.refused}
+        if not all(welcome.fp8_rows for welcome in welcomes.values() if welcome):
+            return False
+        if not (silent := [link for link, welcome in welcomes.items() if not welcome]):
+            log.info("Rows are sent in FP8, as the experts would quantise them.")
+            return True
+        if time.monotonic() > deadline:
+            log.info("Rows are not sent in FP8, since %s is not ready.", silent[0])
+            return False
+        time.sleep(0.02)
 
 
 class ShardDirectory:

@@ -116,6 +116,11 @@ class Backend(ABC):
         return None
 
     @property
+    def quantises_rows(self) -> bool:
+        """Whether dispatch here can round rows to FP8 just as an FFN rank's kernel does."""
+        return False
+
+    @property
     def multiprocessors(self) -> int:
         """How many of a Triton kernel's programs run side by side."""
         return 1

@@ -108,6 +108,11 @@ class CudaBackend(Backend):
     def capability(self) -> tuple[int, int]:
         return torch.cuda.get_device_capability(self.device)
 
+    @property
+    def quantises_rows(self) -> bool:
+        """That kernel runs on Hopper, and other cards may approximate its division otherwise."""
+        return self.capability == HOPPER
+
     @functools.cached_property
     def multiprocessors(self) -> int:
         return int(torch.cuda.get_device_properties(self.device).multi_processor_count)

@@ -15,7 +15,12 @@ from afdserve.exchange.control.fields import (
 )
 
 
-class Attach(Message):
+class _AttachOptions(Message, kw_only=True):
+    fp8_rows: bool = False
+    """Whether dispatch has quantised the rows, as the FFN rank's Welcome allowed."""
+
+
+class Attach(_AttachOptions):
     transport: ClassVar[str]
     lanes: Annotated[int, msgspec.Meta(ge=1, le=MAX_LANES_PER_PEER)]
     tokens: Annotated[int, msgspec.Meta(ge=1, le=MAX_LANE_TOKENS)]
@@ -42,6 +47,10 @@ class AttachNetwork(Attach, omit_defaults=True):
     """Whether the sender has RDMA. If the FFN rank has too, NIXL carries the rows."""
     nixl: bool = False
     """Whether NIXL must carry them in any case."""
+
+    def __post_init__(self) -> None:
+        if self.fp8 and self.fp8_rows:
+            raise ValueError("rows cannot be quantised twice")
 
 
 class AttachCollective(Attach):

@@ -34,6 +34,8 @@ class LaneContext(NamedTuple):
     """Whether a stream that wakes without its answer must stop until the process ends."""
     common: tuple[int, ...] = ()
     """The slots that share their memory for answers. No FFN rank in one may map the lane."""
+    fp8_rows: bool = False
+    """Whether dispatch quantises the rows. Only where the back end `quantises_rows`."""
 
 
 class Routed(NamedTuple):

@@ -16,7 +16,8 @@ The control block is host memory, so that anyone can watch it without a device c
 The payload is host or device memory: `hidden` [tokens, hidden_size], and matrices of that shape for
 the answers. A slot has one of its own, unless it is *common*. The common slots share `top_k`
 matrices, and a token's answer lies in the one numbered like its first pick of that shard. An
-answer's row is defined only if the slot's shard owns one of the token's picks.
+answer's row is defined only if the slot's shard owns one of the token's picks. With
+`fp8_rows`, `hidden` is quantised, and fills only about half of its matrix.
 """
 
 from collections.abc import Sequence
@@ -83,6 +84,15 @@ def row_bytes(identity: Identity) -> int:
     return identity.hidden_size * dtype_of(identity).itemsize
 
 
+def sent_row(identity: Identity, fp8_rows: bool) -> tuple[torch.dtype, int]:
+    """The dtype of a request's rows, and the bytes of each."""
+    if fp8_rows:
+        from afdserve.experts.cuda.batch import fp8_row_bytes
+
+        return torch.uint8, fp8_row_bytes(identity.hidden_size)
+    return dtype_of(identity), row_bytes(identity)
+
+
 def routing_bytes(identity: Identity) -> int:
     """Of one token: an int32 entry and a float32 weight for each of its picks."""
     return 8 * identity.top_k
@@ -102,7 +112,10 @@ def answer_matrices(identity: Identity, slots: int, common: Sequence[int]) -> li
 
 
 class Rows(NamedTuple):
-    """A request's tensors on one device: [tokens, hidden_size] and [tokens, top_k]."""
+    """A request's tensors on one device: [tokens, hidden_size] and [tokens, top_k].
+
+    A `hidden` of uint8 holds quantised rows, as `experts/cuda/fused_rows.py` lays them out.
+    """
 
     hidden: torch.Tensor
     picks: torch.Tensor
@@ -113,14 +126,14 @@ class Rows(NamedTuple):
 class LaneMemory:
     def __init__(
         self, identity: Identity, tokens: int, slots: int, control: HostRegion, payload: Region,
-        common: Sequence[int] = (),
+        common: Sequence[int] = (), *, fp8_rows: bool = False,
     ) -> None:  # fmt: skip
         self._used = self.payload_bytes(identity, tokens, slots, common)
         if payload.size < self._used:
             raise ProtocolError("the lane's payload is smaller than its layout")
         self.identity, self.tokens, self.slots = identity, tokens, slots
         self.common, self.answers = tuple(common), answer_matrices(identity, slots, common)
-        self.control, self.payload = control, payload
+        self.control, self.payload, self.fp8_rows = control, payload, fp8_rows
         self.on_device = not isinstance(payload, HostRegion)
         view = control.view
         self.fault = view[FAULT_AT : FAULT_AT + 4].cast("i")
@@ -146,12 +159,13 @@ class LaneMemory:
 
     @classmethod
     def allocate(
-        cls, identity: Identity, tokens: int, slots: int, home: Backend, common: Sequence[int] = ()
-    ) -> "LaneMemory":
+        cls, identity: Identity, tokens: int, slots: int, home: Backend, common: Sequence[int] = (),
+        *, fp8_rows: bool = False,
+    ) -> "LaneMemory":  # fmt: skip
         """The payload lies in the memory of `home`."""
         control = HostRegion(cls.control_bytes(identity, tokens))
         payload = home.allocate(cls.payload_bytes(identity, tokens, slots, common))
-        memory = cls(identity, tokens, slots, control, payload, common)
+        memory = cls(identity, tokens, slots, control, payload, common, fp8_rows=fp8_rows)
         for words in (*memory.route, memory.holds):
             np.asarray(words).fill(NO_SLOT)
         return memory
@@ -170,7 +184,9 @@ class LaneMemory:
         """A common slot's `answer` is all of its matrices, to be indexed by `answer_rows`."""
         matrices, own = self.matrices(backend), self.answers[slot]
         answer = matrices[1 + own.start : 1 + own.stop].flatten(0, 1)
-        return Rows(matrices[0], *self.routing(backend), answer)
+        dtype, size = sent_row(self.identity, self.fp8_rows)
+        hidden = backend.view(self.payload)[: self.tokens * size].view(dtype).view(self.tokens, -1)
+        return Rows(hidden, *self.routing(backend), answer)
 
     def answer_rows(self, shard: int, tokens: np.ndarray, picks: np.ndarray) -> np.ndarray:
         """Where a common slot has its answers for the `tokens` with these `picks`."""

@@ -12,6 +12,7 @@ from afdserve import placement
 from afdserve.backends.cuda.early_launch import after_previous
 from afdserve.exchange.lane import layout
 from afdserve.exchange.lane.base import LaneContext, Routed, SharedLane
+from afdserve.exchange.lane.fp8_rows import quantise_rows
 from afdserve.exchange.lane.layout import LaneMemory
 
 # The lane's own words in device memory. A graph replays fixed arguments, so whatever changes
@@ -158,8 +159,7 @@ class StreamLane(SharedLane):
             self._firsts = torch.tensor([own.start for own in memory.answers], dtype=torch.int32)
         self._padding = (0, 0)
         self._routing = memory.routing(backend)
-        matrices = memory.matrices(backend)
-        self._hidden, self._answers = matrices[0], matrices[1:]
+        self._hidden, self._answers = memory.rows(0, backend).hidden, memory.matrices(backend)[1:]
         control = backend.view(memory.control)
 
         def words(at: int, dtype: torch.dtype) -> torch.Tensor:
@@ -195,9 +195,11 @@ class StreamLane(SharedLane):
 
     def dispatch(self, layer: int, batch: Routed, rows: range) -> None:
         identity = self.context.identity
-        _copy_rows[(len(rows),)](
-            batch.hidden, self._hidden, rows.start, identity.hidden_size, self._block, **self._early
-        )
+        if self.memory.fp8_rows:
+            quantise_rows(batch.hidden[rows.start : rows.stop], self._hidden, self.context.backend)
+        else:
+            sizes = rows.start, identity.hidden_size, self._block
+            _copy_rows[(len(rows),)](batch.hidden, self._hidden, *sizes, **self._early)
         _dispatch[(1,)](
             batch.ids, batch.weights, self.context.owners, self._picks, *self._routing,
             self._request, self._wake, self._sent, self._state,

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from afdserve.backends.base import Backend
 from afdserve.config import AfdConfig
+from afdserve.errors import Refused
 from afdserve.exchange.control.channel import Channel
 from afdserve.exchange.control.lane_messages import Attach, Attached
 from afdserve.exchange.control.messages import Identity, Welcome
@@ -67,6 +68,15 @@ class FfnEnd(ABC):
     def __init__(self, context: RankContext) -> None:
         self.context = context
 
-    @abstractmethod
     def accept(self, message: Attach, channel: Channel) -> Attachment:
         """`message` names this transport. `Refused` ends the peer; any other error declines it."""
+        if message.fp8_rows and not self.context.fp8_rows:
+            raise Refused(
+                "this server sends its rows in FP8, as its first FFN ranks took them, and this "
+                "rank's kernel does not. Give it their kind of GPU and --moe-backend, or restart "
+                "the server while it is up"
+            )
+        return self._open(message, channel)
+
+    @abstractmethod
+    def _open(self, message: Attach, channel: Channel) -> Attachment: ...

@@ -20,7 +20,7 @@ from afdserve.exchange.lane.base import (
     look_up,
     picks_by_shard,
 )
-from afdserve.exchange.lane.layout import rows_needing
+from afdserve.exchange.lane.layout import rows_needing, sent_row
 from afdserve.exchange.transports.base import AttentionEnd
 from afdserve.exchange.transports.collective import groups
 from afdserve.exchange.transports.collective.groups import Pair
@@ -65,14 +65,27 @@ class CollectiveLane(Lane):
         self.peers.append(peer)
         if wire not in self._buffers:
             rows = context.capacity * min(context.shards, context.identity.top_k)
-            self._buffers[wire] = Buffers(context.identity, rows, wire.device)
+            self._buffers[wire] = Buffers(
+                context.identity, rows, wire.device, fp8_rows=context.fp8_rows
+            )
+
+    def _as_sent(self, hidden: torch.Tensor) -> torch.Tensor:
+        if not self.context.fp8_rows:
+            return hidden
+        from afdserve.exchange.lane.fp8_rows import quantise_rows
+
+        dtype, size = sent_row(self.context.identity, fp8_rows=True)
+        quantised = hidden.new_empty(len(hidden), size, dtype=dtype)
+        quantise_rows(hidden, quantised, self.context.backend)
+        return quantised
 
     def dispatch(self, layer: int, batch: Routed, rows: range) -> None:
         """On an accelerator this waits for the router, since the host chooses whom to send to."""
         self.context.check()
         part = slice(rows.start, rows.stop)
         picks = look_up(self.context.owners[layer], batch.ids[part])
-        request, on_host = (batch.hidden[part], picks, batch.weights[part]), picks.numpy(force=True)
+        request = self._as_sent(batch.hidden[part]), picks, batch.weights[part]
+        on_host = picks.numpy(force=True)
         self._sent_picks += sum(picks_by_shard(on_host, self.context.shards))
         needed = [np.flatnonzero(rows_needing(x.welcome.shard, on_host)) for x in self.peers]
         chosen = torch.from_numpy(np.concatenate(needed)).to(picks.device)
@@ -118,10 +131,11 @@ class End(AttentionEnd):
         return CollectiveLane(context, number)
 
     def attach(self, connection: Connection, lanes: Sequence[Lane]) -> Attached:
-        capacity, timeout_s = lanes[0].context.capacity, self.config.recovery_timeout_s
-        return connection.offer(
-            AttachCollective(len(lanes), capacity, self.backend.name, timeout_s)
+        context, timeout_s = lanes[0].context, self.config.recovery_timeout_s
+        offer = AttachCollective(
+            len(lanes), context.capacity, self.backend.name, timeout_s, fp8_rows=context.fp8_rows
         )
+        return connection.offer(offer)
 
     def join(self, connections: Sequence[Connection], lanes: Sequence[Lane]) -> None:
         """One peer at a time, which is the other half of `Attachment.join`."""

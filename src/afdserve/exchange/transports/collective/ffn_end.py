@@ -34,14 +34,16 @@ PATIENCE = datetime.timedelta(seconds=30)
 
 class ReceivedLane(AnnouncedLane):
     def __init__(
-        self, context: RankContext, number: int, capacity: int, wire: Backend, channel: Channel
+        self, context: RankContext, number: int, offer: Attach, wire: Backend, channel: Channel
     ) -> None:
-        super().__init__(context, number, capacity)
+        super().__init__(context, number, offer.tokens)
         self.pair: Pair | None = None
         self.met = threading.Event()
         self.polled = wire.polls_transfers
         self._wire, self._channel = wire, channel
-        self._buffers = Buffers(context.identity, capacity, wire.device)
+        self._buffers = Buffers(
+            context.identity, offer.tokens, wire.device, fp8_rows=offer.fp8_rows
+        )
         self._beside_the_experts = context.backend.side_stream()
         """A transfer begins after the stream's earlier work, which may be another lane's batch."""
         self._arriving: tuple[Dispatch, dist.Work, float] | None = None
@@ -164,11 +166,11 @@ class Meeting:
 
 
 class End(FfnEnd):
-    def accept(self, message: Attach, channel: Channel) -> Attachment:
+    def _open(self, message: Attach, channel: Channel) -> Attachment:
         assert isinstance(message, AttachCollective)
         wire = groups.wire(self.context.backend, message.backend)
         lanes = [
-            ReceivedLane(self.context, number, message.tokens, wire, channel)
+            ReceivedLane(self.context, number, message, wire, channel)
             for number in range(message.lanes)
         ]
         meeting = Meeting(channel.socket.getsockname()[0], lanes, wire, message.timeout_s)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 
 from afdserve.exchange.control.messages import Identity
-from afdserve.exchange.lane.layout import dtype_of, routing_bytes, row_bytes
+from afdserve.exchange.lane.layout import dtype_of, routing_bytes, sent_row
 
 
 class Packet(NamedTuple):
@@ -20,16 +20,18 @@ class Packet(NamedTuple):
 class Buffers:
     """Room for packets of so many tokens in all, and for their answers, on the group's device."""
 
-    def __init__(self, identity: Identity, capacity: int, device: torch.device) -> None:
-        self._identity, self._token_bytes = identity, row_bytes(identity) + routing_bytes(identity)
+    def __init__(
+        self, identity: Identity, capacity: int, device: torch.device, *, fp8_rows: bool
+    ) -> None:
+        self._top_k, (self._dtype, self._row_bytes) = identity.top_k, sent_row(identity, fp8_rows)
+        token_bytes = self._row_bytes + routing_bytes(identity)
         with device:
-            self._data = torch.empty(capacity, self._token_bytes, dtype=torch.uint8)
+            self._data = torch.empty(capacity, token_bytes, dtype=torch.uint8)
             self.answer = torch.empty(capacity, identity.hidden_size, dtype=dtype_of(identity))
 
     def packet(self, tokens: int, first: int = 0) -> Packet:
         """It lies after packets that hold `first` tokens."""
-        identity, data = self._identity, self._data[first : first + tokens].view(-1)
-        cut = tokens * row_bytes(identity)
-        picks, weights = data[cut:].view(torch.int32).view(2, tokens, identity.top_k)
-        hidden = data[:cut].view(dtype_of(identity)).view(tokens, identity.hidden_size)
+        data, cut = self._data[first : first + tokens].view(-1), tokens * self._row_bytes
+        picks, weights = data[cut:].view(torch.int32).view(2, tokens, self._top_k)
+        hidden = data[:cut].view(self._dtype).view(tokens, self._row_bytes // self._dtype.itemsize)
         return Packet(data, hidden, picks, weights.view(torch.float32))

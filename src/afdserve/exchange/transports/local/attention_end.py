@@ -25,7 +25,12 @@ class SharedLaneEnd(AttentionEnd):
 
     def open_lane(self, context: LaneContext, number: int, slots: int, home: Backend) -> Lane:
         memory = LaneMemory.allocate(
-            context.identity, context.capacity, slots, home, context.common
+            context.identity,
+            context.capacity,
+            slots,
+            home,
+            context.common,
+            fp8_rows=context.fp8_rows,
         )
         if not context.backend.graphs:
             return HostLane(context, memory)

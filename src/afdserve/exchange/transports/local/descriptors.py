@@ -28,6 +28,7 @@ def describe(lanes: Sequence[SharedLane], slot: int) -> tuple[AttachLocal, list[
         payload_bytes=memory.payload.size,
         rings=not lanes[0].context.backend.graphs,
         common=memory.common,
+        fp8_rows=memory.fp8_rows,
     )
     parts = [part for x in lanes for part in (x.memory.control, x.memory.payload, x.doorbell)]
     return message, [part.fd for part in parts]
@@ -57,6 +58,6 @@ def open_lanes(
         cleanup.callback(payload.close)
         for region in (control, payload):
             region.close_descriptor()
-        memory = LaneMemory(*sizes, control, payload, message.common)
+        memory = LaneMemory(*sizes, control, payload, message.common, fp8_rows=message.fp8_rows)
         lanes.append((memory, Doorbell(doorbell_fd)))
     return lanes

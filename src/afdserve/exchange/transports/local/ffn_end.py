@@ -65,7 +65,7 @@ class MappedLane(RemoteLane):
 
 
 class End(FfnEnd):
-    def accept(self, message: Attach, channel: Channel) -> Attachment:
+    def _open(self, message: Attach, channel: Channel) -> Attachment:
         assert isinstance(message, AttachLocal)
         context, lanes = self.context, []
         with contextlib.ExitStack() as cleanup:

@@ -58,6 +58,7 @@ class End(SharedLaneEnd):
         offer = AttachNetwork(
             len(lanes), shared[0].memory.tokens, settings.network_fp8,
             rdma=self._by_rdma[connection.slot], nixl=settings.network_backend == "nixl",
+            fp8_rows=shared[0].memory.fp8_rows,
         )  # fmt: skip
         relayed = self.backend.graphs or offer.fp8 or offer.rdma or offer.nixl
         if connection.slot in shared[0].memory.common:

@@ -20,7 +20,7 @@ from afdserve.exchange.control.lane_messages import (
     AttachNetwork,
     Dispatch,
 )
-from afdserve.exchange.lane.layout import LaneMemory, routing_bytes, row_bytes
+from afdserve.exchange.lane.layout import LaneMemory, routing_bytes
 from afdserve.exchange.lane.remote import AnnouncedLane, RankContext, Request
 from afdserve.exchange.transports.base import Attachment, FfnEnd
 from afdserve.exchange.transports.network import rdma
@@ -37,9 +37,9 @@ class CopiedLane(AnnouncedLane):
     def __init__(self, context: RankContext, number: int, copy: LaneMemory, channel: Channel):
         super().__init__(context, number, copy.tokens)
         self.rows = copy.rows(0, context.backend)
-        self.incoming, self.outgoing = copy.matrices(host())
+        self.incoming, *_, self.outgoing = copy.rows(0, host())
         """Where the rows arrive, and where the answer leaves from."""
-        self._row_bytes = row_bytes(context.identity)
+        self._row_bytes, self._answer_bytes = self.incoming[0].nbytes, self.outgoing[0].nbytes
         self._picks, self._weights = map(bytes_of, copy.routing(host()))
         self._channel = channel
         self._on_socket: tuple[memoryview, memoryview] | None = None
@@ -75,7 +75,7 @@ class CopiedLane(AnnouncedLane):
 
     def answered(self, request: Request) -> None:
         if request.tokens:
-            self._busy, size = False, request.tokens * self._row_bytes
+            self._busy, size = False, request.tokens * self._answer_bytes
             rows = [self._on_socket[1][:size]] if self._on_socket else []
             self._channel.send(Answered(self.number), rows=rows)
 
@@ -92,7 +92,7 @@ class Fp8Lane(CopiedLane):
         self._packed_rows = PackedRows(self.rows.answer, *self.rows.answer.shape)
         self._packed_answer = PackedRows(self.rows.hidden, *self.rows.hidden.shape)
         self.incoming, self.outgoing = self.outgoing, self.incoming
-        self._row_bytes = self._packed_rows.row_bytes
+        self._row_bytes = self._answer_bytes = self._packed_rows.row_bytes
 
     def take(self) -> Request | None:
         if (request := super().take()) is not None:
@@ -110,7 +110,7 @@ class End(FfnEnd):
         self._agent: Agent | None = None
         self._hollow: deque[HostRegion] = deque(maxlen=MAX_HOLLOW_COPIES)
 
-    def accept(self, message: Attach, channel: Channel) -> Attachment:
+    def _open(self, message: Attach, channel: Channel) -> Attachment:
         assert isinstance(message, AttachNetwork)
         context, address = self.context, channel.socket.getsockname()[0]
         by_rdma = message.rdma and rdma.offered(address, context.settings)
@@ -131,7 +131,9 @@ class End(FfnEnd):
 
         with contextlib.ExitStack() as cleanup:
             for number in range(message.lanes):
-                copy = LaneMemory.allocate(context.identity, message.tokens, 1, home)
+                copy = LaneMemory.allocate(
+                    context.identity, message.tokens, 1, home, fp8_rows=message.fp8_rows
+                )
                 if agent is not None:
                     cleanup.callback(self._keep_address, copy.payload)
                 for region in (copy.control, copy.payload):
