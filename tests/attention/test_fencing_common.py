@@ -5,6 +5,7 @@ import contextlib
 import pytest
 import torch
 from hypothesis import Phase
+from hypothesis.stateful import rule
 
 from afdserve.attention.failover import Replica
 from afdserve.exchange.lane.doorbell import Doorbell
@@ -12,7 +13,17 @@ from afdserve.exchange.transports.network.carried_lane import Destination, Socke
 from afdserve.exchange.transports.network.claims import Claims
 from afdserve.exchange.transports.network.payload import LanePayload
 from afdserve.placement import entry
-from tests.attention.test_fencing import HELD, IDENTITY, LANES, Fencing, experts, explore
+from tests.attention.test_fencing import (
+    HELD,
+    IDENTITY,
+    LANES,
+    Fencing,
+    experts,
+    explore,
+    lanes,
+    slots,
+    tokens,
+)
 
 
 class FarRank:
@@ -73,6 +84,16 @@ class CommonFencing(Fencing):
         if slot in self.common:
             return FarRank(slot, shard, self.lanes, self.claims)
         return super().start_rank(slot, shard)
+
+    @rule(slot=slots, number=lanes, first=tokens, second=tokens)
+    def the_lane_moves_on_without_a_frozen_rank(self, slot, number, first, second):
+        """Single steps would seldom get this far."""
+        self.dispatch(number, 0, first, False)
+        self.give_up(slot, steps=1)
+        self.dispatch(number, 1, second, False)
+        for other in self.serving():
+            self.answer(other, number, steps=3)
+        self.late_answers_arrive()
 
     def serve_all(self, number):
         """If that takes more, the links that were given up are closed, and the others ask again."""

@@ -24,10 +24,9 @@ from tests import toy
 from tests.toy import Deployment, assert_answers, eventually
 
 
-def with_nixl(**extra):
-    return Deployment(
-        connector="network", connector_extra_config={"network_backend": "nixl", **extra}
-    )
+def with_nixl(layout=None, **extra):
+    extra["network_backend"] = "nixl"
+    return Deployment(connector="network", connector_extra_config=extra, **layout or {})
 
 
 def relay_of(exchange):
@@ -128,14 +127,17 @@ toy.main()
 
 
 @pytest.fixture
-def stuck_read():
+def stuck_read(request):
     """A deployment, its frozen FFN process, an attention rank, and the request being read."""
-    with ThreadPoolExecutor() as pool, with_nixl(peer_timeout_s=5) as d:
+    layout = getattr(request, "param", None)
+    with ThreadPoolExecutor() as pool, with_nixl(layout, peer_timeout_s=5) as d:
+        for rank in range(1, d.config.shards()):
+            d.ffn(rank)
         script = [sys.executable, "-c", FREEZES_BEFORE_ITS_SECOND_ANSWER_IS_READ]
         ffn = d.enter_context(subprocess.Popen([*script, json.dumps(d.settings), "0", "cpu"]))
         d.callback(ffn.kill)
         exchange = d.attention()
-        assert_answers(exchange, 3)
+        assert_answers(exchange, 30)
         waiting = pool.submit(assert_answers, exchange, 3000, 1)
         eventually(lambda: psutil.Process(ffn.pid).status() == psutil.STATUS_STOPPED)
         time.sleep(1)
@@ -154,10 +156,19 @@ def test_the_relay_outlives_a_read_that_ends_after_its_link(stuck_read):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    "stuck_read",
+    [{}, {"num_ffn_ranks": 4, "ffn_replicas": 2}],
+    ids=["own", "common"],
+    indirect=True,
+)
 def test_a_late_read_does_not_overwrite_the_answer_of_a_replacement(stuck_read):
     deployment, ffn, exchange, waiting = stuck_read
     relay, memory = relay_of(exchange), exchange.lanes[0].memory
-    exchange.links[0].aim(deployment.ffn(port=free_ports()).listener.endpoint)
+    if memory.common:
+        deployment.ffn(4)
+    else:
+        exchange.links[0].aim(deployment.ffn(port=free_ports()).listener.endpoint)
     waiting.result(120)
     assert_answers(exchange, 300, seed=2)
     before = memory.payload.data.clone()
