@@ -151,9 +151,15 @@ def measure(
         for number, lane in enumerate(exchange.lanes):
             assert isinstance(lane, SharedLane)
             hidden, ids, weights = seeded_tokens(model, tokens, dtype, rank, where)
-            values = hidden, look_up(lane.context.owners[0], ids), weights
-            for part, value in zip(lane.memory.rows(0, exchange.backend), values, strict=False):
-                part.copy_(value)
+            rows = lane.memory.rows(0, exchange.backend)
+            if lane.memory.fp8_rows:
+                from afdserve.exchange.lane.fp8_rows import quantise_rows  # It needs Triton.
+
+                quantise_rows(hidden, rows.hidden, exchange.backend)
+            else:
+                rows.hidden.copy_(hidden)
+            rows.picks.copy_(look_up(lane.context.owners[0], ids))
+            rows.weights.copy_(weights)
             backend_of(where).synchronize()
             yield _Sender(exchange, lane.memory, number, tokens)
 
