@@ -40,7 +40,7 @@ def all_take_fp8_rows(links: Sequence[Link]) -> bool:
     deadline = time.monotonic() + REPLICAS_S
     while True:
         welcomes = {x: x.welcome for x in list(links) if x.wanted and not x.refused}
-        if not all(welcome.fp8_rows for welcome in welcomes.values() if welcome):
+        if {welcome.fp8_rows for welcome in welcomes.values() if welcome} != {True}:
             return False
         if not (silent := [link for link, welcome in welcomes.items() if not welcome]):
             log.info("Rows are sent in FP8, as the experts would quantise them.")
