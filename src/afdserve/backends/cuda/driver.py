@@ -16,7 +16,7 @@ class CudaError(AfdError):
     pass
 
 
-def _call(name: str, *args: Any) -> Any:
+def call(name: str, *args: Any) -> Any:
     status, *results = getattr(driver, name)(*args)
     if status != driver.CUresult.CUDA_SUCCESS:
         raise CudaError(f"{name} failed with {status.name}")
@@ -44,8 +44,8 @@ def pinned(region: HostRegion, device: torch.device) -> torch.Tensor:
         _enter_context(device)
         start = region.data.data_ptr()
         flags = driver.CU_MEMHOSTREGISTER_PORTABLE | driver.CU_MEMHOSTREGISTER_DEVICEMAP
-        _call("cuMemHostRegister", start, region.size, flags)
-        address = _call("cuMemHostGetDevicePointer", start, 0)
+        call("cuMemHostRegister", start, region.size, flags)
+        address = call("cuMemHostGetDevicePointer", start, 0)
         _pinned[region] = _as_tensor(int(address), region.size, device)
         region.on_close.append(lambda: _unpin(region))
     return _pinned[region]
@@ -53,7 +53,7 @@ def pinned(region: HostRegion, device: torch.device) -> torch.Tensor:
 
 def _unpin(region: HostRegion) -> None:
     del _pinned[region]
-    _call("cuMemHostUnregister", region.data.data_ptr())
+    call("cuMemHostUnregister", region.data.data_ptr())
 
 
 def lies_on(address: int, device: torch.device) -> bool:
@@ -66,16 +66,16 @@ def lies_on(address: int, device: torch.device) -> bool:
 
 def attribute(name: str, device: torch.device) -> int:
     """One of CU_DEVICE_ATTRIBUTE_*. Asking makes no context."""
-    _call("cuInit", 0)
+    call("cuInit", 0)
     which = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
-    return int(_call("cuDeviceGetAttribute", which, device.index))
+    return int(call("cuDeviceGetAttribute", which, device.index))
 
 
 def wait_for_value(address: int, value: int, size: int) -> None:
     """Hold the current stream, with no kernel running, until `size` bytes equal `value`."""
     stream = torch.cuda.current_stream().cuda_stream
     equal = driver.CUstreamWaitValue_flags.CU_STREAM_WAIT_VALUE_EQ
-    _call(f"cuStreamWaitValue{8 * size}", stream, address, value, int(equal))
+    call(f"cuStreamWaitValue{8 * size}", stream, address, value, int(equal))
 
 
 class GraphLauncher:
@@ -85,10 +85,10 @@ class GraphLauncher:
         self._graph = graph
         self._handle = driver.CUgraphExec(graph.raw_cuda_graph_exec())
         self._stream = driver.CUstream(stream.cuda_stream)
-        _call("cuGraphUpload", self._handle, self._stream)
+        call("cuGraphUpload", self._handle, self._stream)
 
     def __call__(self) -> None:
-        _call("cuGraphLaunch", self._handle, self._stream)
+        call("cuGraphLaunch", self._handle, self._stream)
 
 
 class DeviceRegion(Region):
@@ -109,42 +109,42 @@ class DeviceRegion(Region):
             rdma = attribute("GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED", device)
             wanted.allocFlags.gpuDirectRDMACapable = rdma
             least = driver.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
-            size += -size % _call("cuMemGetAllocationGranularity", wanted, least)
-            handle = _call("cuMemCreate", size, wanted, 0)
+            size += -size % call("cuMemGetAllocationGranularity", wanted, least)
+            handle = call("cuMemCreate", size, wanted, 0)
         else:
-            handle = _call("cuMemImportFromShareableHandle", descriptor, _POSIX_FD)
-        self.size, self._context = size, _call("cuCtxGetCurrent")
+            handle = call("cuMemImportFromShareableHandle", descriptor, _POSIX_FD)
+        self.size, self._context = size, call("cuCtxGetCurrent")
         try:
             self._map(handle, wanted.location)
             if descriptor is None:
-                self.fd = int(_call("cuMemExportToShareableHandle", handle, _POSIX_FD, 0))
+                self.fd = int(call("cuMemExportToShareableHandle", handle, _POSIX_FD, 0))
             else:
                 self.fd = os.dup(descriptor)
         finally:
-            _call("cuMemRelease", handle)
+            call("cuMemRelease", handle)
         self.data = _as_tensor(int(self._address), size, device)
 
     def _map(self, handle: Any, location: Any) -> None:
-        self._address = _call("cuMemAddressReserve", self.size, 0, 0, 0)
+        self._address = call("cuMemAddressReserve", self.size, 0, 0, 0)
         access = driver.CUmemAccessDesc()
         access.location.type, access.location.id = location.type, location.id
         access.flags = driver.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
         try:
-            _call("cuMemMap", self._address, self.size, 0, handle, 0)
-            _call("cuMemSetAccess", self._address, self.size, [access], 1)
+            call("cuMemMap", self._address, self.size, 0, handle, 0)
+            call("cuMemSetAccess", self._address, self.size, [access], 1)
         except CudaError:
             self._unmap()
             raise
 
     def read(self, at: int, size: int) -> bytes:
-        _call("cuCtxSetCurrent", self._context)
+        call("cuCtxSetCurrent", self._context)
         relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-        before = _call("cuThreadExchangeStreamCaptureMode", relaxed)
-        stream = _call("cuStreamCreate", int(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
+        before = call("cuThreadExchangeStreamCaptureMode", relaxed)
+        stream = call("cuStreamCreate", int(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
         try:
             copy = torch.empty(size, dtype=torch.uint8, device="cpu")
-            _call("cuMemcpyDtoHAsync", copy.data_ptr(), int(self._address) + at, size, stream)
-            _call("cuStreamSynchronize", stream)
+            call("cuMemcpyDtoHAsync", copy.data_ptr(), int(self._address) + at, size, stream)
+            call("cuStreamSynchronize", stream)
         finally:
             driver.cuStreamDestroy(stream)
             driver.cuThreadExchangeStreamCaptureMode(before)
