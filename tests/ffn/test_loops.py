@@ -9,6 +9,7 @@ import torch
 from afdserve.errors import AfdError, ConfigError
 from afdserve.exchange.lane import layout
 from afdserve.exchange.lane.base import Routed
+from afdserve.exchange.lane.doorbell import Doorbell, PollPolicy
 from afdserve.exchange.transports.local.ffn_end import MappedLane
 from afdserve.ffn import choice, loop, scheduler
 from afdserve.ffn.compiled import library
@@ -129,6 +130,23 @@ def test_a_late_answer_is_stamped_and_wakes_nobody(start_ffn):
         gate.open.release()
         eventually(lambda: memory.wake[0] == layout.wake_value(2))
         assert memory.stamp[0] == memory.request[0]
+
+
+def test_a_lane_that_cannot_ring_is_polled_until_the_rank_is_idle(start_ffn, monkeypatch):
+    monkeypatch.setattr(MappedLane, "polled", property(lambda _: True, lambda *_: None), False)
+    monkeypatch.setattr(PollPolicy, "SLEEP_S", 3600)
+    monkeypatch.setattr(PollPolicy, "SPIN_S", 3600)
+    with Deployment() as d:
+        context = start_ffn(d)._serving[1].context
+        memory = d.attention().lanes[0].memory
+        for layer in range(toy.LAYERS):
+            memory.request[0] = layout.next_request(memory.request[0], layer, 1)
+            eventually(lambda: memory.stamp[0] == memory.request[0])
+        monkeypatch.setattr(PollPolicy, "SPIN_S", 0)
+        waits, wait = [], Doorbell.wait
+        monkeypatch.setattr(Doorbell, "wait", lambda *args: (waits.append(args), wait(*args))[1])
+        context.doorbell.ring()
+        eventually(lambda: (context.doorbell, 3600) in waits)
 
 
 def test_a_tenant_may_leave_while_the_device_has_its_rows(each_loop):

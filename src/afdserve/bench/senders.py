@@ -81,9 +81,7 @@ def _drive(steps: dict[_Sender, float], layers: int, attention_s: float, step_s:
         sender.answers.append((sender.lane, int(layer), dispatched_at, seen_at))
 
 
-def served_times(answers: list[Answer]) -> list[float]:
-    """For each request, the time from when its batch was complete and the rank free, until that
-    was answered. `answers` are in the order seen, in which two batches may be interleaved."""
+def _batches(answers: list[Answer]) -> list[list[Answer]]:
     batches: list[list[Answer]] = []
     latest: dict[tuple[int, int], list[Answer]] = {}
     for answer in answers:
@@ -92,10 +90,23 @@ def served_times(answers: list[Answer]) -> list[float]:
             batches.append(batch := [])
             latest[answer[:2]] = batch
         batch.append(answer)
+    return batches
+
+
+def served_times(answers: list[Answer]) -> list[float]:
+    """For each request, the time from when its batch was complete and the rank free, until that
+    was answered. `answers` are in the order seen. Batches that were seen interleaved, because the
+    senders' thread was late, share their time."""
+    spells: list[list[list[Answer]]] = []
+    for batch in _batches(answers):
+        if not spells or batch[0][3] > max(other[-1][3] for other in spells[-1]):
+            spells.append([])
+        spells[-1].append(batch)
     served, free_at = [], 0.0
-    for batch in sorted(batches, key=lambda batch: batch[-1][3]):
-        answered, dispatched = batch[-1][3], max(answer[2] for answer in batch)
-        served += [answered - max(dispatched, free_at)] * len(batch)
+    for spell in spells:
+        complete = min(max(answer[2] for answer in batch) for batch in spell)
+        answered = max(batch[-1][3] for batch in spell)
+        served += [(answered - max(complete, free_at)) / len(spell)] * sum(map(len, spell))
         free_at = answered
     return served
 
