@@ -24,7 +24,7 @@ pytestmark = pytest.mark.usefixtures("three_threads")
 
 @pytest.fixture
 def library():
-    yield ctypes.CDLL(str(matmul._build()))
+    yield matmul._load()
     matmul.kernel.__wrapped__()  # Gives the library this host's own nodes again.
 
 

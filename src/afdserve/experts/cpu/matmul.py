@@ -3,12 +3,7 @@
 import ctypes
 import enum
 import functools
-import hashlib
 import math
-import os
-import platform
-import subprocess
-import tempfile
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -16,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from afdserve.backends.compiler import BuildError, load
 from afdserve.experts import numa
 from afdserve.logs import log
 
@@ -68,25 +64,13 @@ def has_fast_bfloat16() -> bool:
     return bool(_cpu_features() & {"amx_bf16", "avx512_bf16", "bf16"})
 
 
-def _build() -> Path:
-    command = [*os.environ.get("CC", "cc").split(), *FLAGS]
-    sources = [path.read_text() for path in sorted(SOURCE.parent.glob("*.c"))]
-    key = repr((sources, command, platform.machine(), sorted(_cpu_features())))
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "afdserve"
-    library = folder / f"experts-{hashlib.sha256(key.encode()).hexdigest()[:16]}.so"
-    if not library.exists():
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder) as temporary:
-            built = Path(temporary) / library.name
-            command += ["-shared", "-fPIC", str(SOURCE), "-lm", "-o", str(built)]
-            subprocess.run(command, check=True, capture_output=True, timeout=120)
-            built.replace(library)
-    return library
+def _load() -> ctypes.CDLL:
+    return load(SOURCE, FLAGS, sorted(_cpu_features()))
 
 
 class Kernel:
-    def __init__(self, path: Path) -> None:
-        library, pointer, number = ctypes.CDLL(str(path)), ctypes.c_void_p, ctypes.c_int64
+    def __init__(self, library: ctypes.CDLL) -> None:
+        pointer, number = ctypes.c_void_p, ctypes.c_int64
 
         def function(name: str, pointers: int, numbers: int) -> Callable[..., None]:
             return ctypes.CFUNCTYPE(None, *[pointer] * pointers, *[number] * numbers)(
@@ -106,9 +90,8 @@ class Kernel:
 def kernel() -> Kernel | None:
     """The compiled kernel, built for this CPU on first use; None if it cannot be."""
     try:
-        return Kernel(_build())
-    except (OSError, subprocess.SubprocessError) as error:
-        cause = (getattr(error, "stderr", None) or b"").decode(errors="replace")[-500:] or error
+        return Kernel(_load())
+    except BuildError as cause:
         log.warning("The CPU kernel was not built (%s), so decoding is slower. Install gcc.", cause)
         return None
 
