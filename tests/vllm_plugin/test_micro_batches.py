@@ -12,6 +12,7 @@ from vllm.v1.attention.backend import CommonAttentionMetadata
 from afdserve.vllm_plugin.attention.micro_batches import Halves, MicroBatchSwitch, SplittingModel
 from afdserve.vllm_plugin.attention.split_metadata import SplitBuilder, choose_cut, reads_ahead
 from afdserve.vllm_plugin.cpu.linear_attention import delta_rule
+from tests.vllm_plugin.runners import Echo
 
 QUERY_LENS = st.lists(st.integers(1, 9), min_size=1, max_size=5).map(np.array)
 
@@ -47,11 +48,6 @@ def test_a_cut_leaves_no_half_empty_and_no_request_a_single_token(lens, whole):
 )
 def test_a_first_half_that_needs_the_second_halfs_cache(cut, lens, computed, blocks, hazard):
     assert reads_ahead(cut, *map(np.array, (lens, computed, blocks)), block_size=4) == hazard
-
-
-class Echo:
-    def build(self, common_prefix_len, common_attn_metadata):
-        return common_attn_metadata
 
 
 def visible_context(common):

@@ -125,16 +125,14 @@ def _check_micro_batches(vllm_config: VllmConfig, device: DeviceSupport) -> None
         "--enable-lora": vllm_config.lora_config is not None,
         f"{connector}, or any KV connector but {WHOLE_STEP_CONNECTOR}": connector
         not in (None, WHOLE_STEP_CONNECTOR),
-        device.micro_batch_obstacle: device.micro_batch_obstacle is not None,
+        # Each keeps one buffer, which the first half would refill while the second still needs it.
+        "--offload-group-size": vllm_config.offload_config.prefetch.offload_group_size,
+        "cudagraph_copy_inputs": vllm_config.compilation_config.cudagraph_copy_inputs,
     }
     for obstacle, present in obstacles.items():
         if present:
             raise ConfigError(f"--enable-dbo does not work with {obstacle}. Drop the flag.")
-    if newer_runner and not model.enforce_eager:
-        raise ConfigError(
-            "--enable-dbo cannot split the graphs of this vLLM's GPU runner. Add --enforce-eager, "
-            "or install vLLM 0.26.0."
-        )
+    device.check_micro_batches(vllm_config)
     if newer_runner or sparse:
         log.warning(
             "--enable-dbo has never run on a GPU with %s. Compare the answers with and without it.",

@@ -85,9 +85,10 @@ class ProcessGroupHCCL:
         self.calls.append("abort_hccl_comm")
 
 
+DEVICE_CALLS = "set_device", "empty_cache", "current_stream", "set_stream"
 MODULES = {
     "torch_npu": {
-        "npu": types.SimpleNamespace(set_device=lambda device: None, empty_cache=lambda: None),
+        "npu": types.SimpleNamespace(**dict.fromkeys(DEVICE_CALLS, lambda *arguments: None)),
         **{name: value for name, value in globals().items() if name.startswith("npu_")},
     },
     "torch_npu._C._distributed_c10d": {"ProcessGroupHCCL": ProcessGroupHCCL},

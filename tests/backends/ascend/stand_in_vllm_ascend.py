@@ -4,11 +4,15 @@ Its runner has the habits that matter to us: it gives the layer a method of its 
 the layer holds every expert, and leaves routing to the method.
 """
 
+import sys
 from dataclasses import dataclass
 
 import torch
 from vllm.model_executor.custom_op import op_registry_oot
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
+from vllm.v1.attention.backend import CommonAttentionMetadata
+
+ROTARY = "vllm_ascend.ops.rotary_embedding"
 
 
 @dataclass
@@ -54,7 +58,37 @@ def register_ascend_customop(vllm_config=None):
     op_registry_oot.update(DeepseekScalingRotaryEmbedding=object, RMSNorm=object)
 
 
+@dataclass
+class AscendCommonAttentionMetadata(CommonAttentionMetadata):
+    seq_lens_cpu: torch.Tensor = None
+    num_computed_tokens_cpu: torch.Tensor = None
+    group_len: torch.Tensor = None
+    group_key_idx: torch.Tensor = None
+    group_key_cache_idx: torch.Tensor = None
+    num_input_tokens: int = 0
+
+
+def get_cos_and_sin_mla(positions, use_cache):
+    """Like the next one, it fills tables of its module from their first row."""
+    own, rows = sys.modules[ROTARY], len(positions)
+    pairs = (own._cos_mla, own._cos_cache), (own._sin_mla, own._sin_cache)
+    return [table[:rows].copy_(values[positions, None, None]) for table, values in pairs]
+
+
+def update_cos_sin(positions):
+    own, rows = sys.modules[ROTARY], len(positions)
+    cos, sin = own._cos_sin_cache[None, positions, None].chunk(2, -1)
+    own._cos_slice = own._cos[:, :rows].copy_(cos)
+    own._sin_slice = own._sin[:, :rows].copy_(sin)
+
+
+def get_cos_and_sin_slice():
+    return sys.modules[ROTARY]._cos_slice, sys.modules[ROTARY]._sin_slice
+
+
 MODULES = {
+    "vllm_ascend.attention.utils": {"AscendCommonAttentionMetadata": AscendCommonAttentionMetadata},
+    ROTARY: {x.__name__: x for x in (get_cos_and_sin_mla, update_cos_sin, get_cos_and_sin_slice)},
     "vllm_ascend.ops.fused_moe.experts_selector": {"select_experts": select_experts},
     "vllm_ascend.ops.fused_moe.fused_moe": {"AscendMoERunner": AscendMoERunner},
     "vllm_ascend.ops.fused_moe.moe_comm_method": {"FusedExpertsResult": FusedExpertsResult},

@@ -230,7 +230,7 @@ def test_the_worker_has_every_method_that_we_extend():
 def test_the_model_runner_calls_what_we_extend_as_we_expect():
     theirs = find(module(RUNNER), "NPUModelRunner")
     assert [ast.unparse(base) for base in theirs.bases] == ["GPUModelRunner"]
-    # It only inherits this one and never calls it, which is one reason why DBO is refused.
+    # It only inherits this one and never calls it.
     inherited = {"initialize_metadata_builders"}
     overridden = constant("vllm_plugin/compat/runner_v1.py", "OVERRIDDEN")
     assert set(overridden) - set(definitions(theirs)) == inherited

@@ -5,6 +5,7 @@ other half's attention is queued before the first one's combine, and fills its w
 """
 
 import contextlib
+import copy
 import dataclasses
 import threading
 from collections.abc import Callable
@@ -14,10 +15,16 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils._pytree import tree_map
 from vllm.config import CUDAGraphMode
-from vllm.forward_context import get_forward_context, override_forward_context
+from vllm.forward_context import (
+    BatchDescriptor,
+    ForwardContext,
+    get_forward_context,
+    override_forward_context,
+)
 
 from afdserve.backends import backend_of
 from afdserve.vllm_plugin.compat.shared_state import Restore, shared_state
+from afdserve.vllm_plugin.devices import support_for
 
 
 class Halves(NamedTuple):
@@ -93,12 +100,48 @@ def _like_this_thread(device: torch.device) -> Callable[[], contextlib.ExitStack
     return enter
 
 
+@dataclasses.dataclass(frozen=True)
+class _HalfBatch(BatchDescriptor):
+    """Keys a half's piecewise graphs. They share memory with the other half's, in the order of
+    their capture, so they serve only this half of a step of this size."""
+
+    start: int = 0
+    whole: BatchDescriptor | None = None
+
+
+def _changed(context: ForwardContext, **changes: Any) -> ForwardContext:
+    """A copy that keeps what a platform has added to the declared fields."""
+    context = copy.copy(context)
+    vars(context).update(changes)
+    return context
+
+
+def _context_of_half(whole: ForwardContext, tokens: slice, metadata: Any) -> ForwardContext:
+    in_pieces = whole.cudagraph_runtime_mode == CUDAGraphMode.PIECEWISE
+    size = tokens.stop - tokens.start
+    return _changed(
+        whole,
+        attn_metadata=metadata,
+        slot_mapping={layer: slots[tokens] for layer, slots in whole.slot_mapping.items()},
+        is_padding=None if whole.is_padding is None else whole.is_padding[tokens],
+        cudagraph_runtime_mode=CUDAGraphMode.PIECEWISE if in_pieces else CUDAGraphMode.NONE,
+        batch_descriptor=_HalfBatch(size, start=tokens.start, whole=whole.batch_descriptor),
+        moe_layer_index=0,
+    )
+
+
 class SplittingModel:
     """Stands in for the model, and runs it in halves when a step's metadata comes in `Halves`."""
 
-    def __init__(self, model: torch.nn.Module, switch: MicroBatchSwitch) -> None:
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        switch: MicroBatchSwitch,
+        cut_to_capture: Callable[[int], int | None] = lambda tokens: None,
+    ) -> None:
+        """`cut_to_capture` says where else the piecewise graphs of a dummy run will be cut."""
         self.unsplit, self._switch = model, switch
-        self._shared_state = shared_state(model)
+        self._cut_to_capture, self._shared_state = cut_to_capture, shared_state(model)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.unsplit, name)
@@ -106,33 +149,48 @@ class SplittingModel:
     def __call__(self, **inputs: Any) -> Any:
         whole = get_forward_context()
         sample = next(iter(whole.attn_metadata.values()), None) if whole.attn_metadata else None
-        if not isinstance(sample, Halves):
-            return self.unsplit(**inputs)
-        enter = _like_this_thread(inputs["positions"].device)
-        sizes = sample.cut, inputs["positions"].shape[-1] - sample.cut
-        self._switch.put_aside = lambda: [
-            save(sizes[self._switch.current]) for save in self._shared_state
-        ]
+        if isinstance(sample, Halves):
+            return self._in_halves(whole, sample.cut, inputs)
+        output = self.unsplit(**inputs)
+        in_pieces = whole.cudagraph_runtime_mode == CUDAGraphMode.PIECEWISE
+        if in_pieces and (cut := self._cut_to_capture(inputs["positions"].shape[-1])):
+            for mode in (CUDAGraphMode.NONE, CUDAGraphMode.PIECEWISE):  # Warm up, then capture.
+                context = _changed(whole, attn_metadata=None, cudagraph_runtime_mode=mode)
+                output = self._in_halves(context, cut, inputs)
+        return output
 
-        def half(index: int, tokens: slice) -> Callable[[], Any]:
-            context = dataclasses.replace(
-                whole,
-                attn_metadata={k: v.metadata[index] for k, v in whole.attn_metadata.items()},
-                slot_mapping={k: v[tokens] for k, v in whole.slot_mapping.items()},
-                is_padding=None if whole.is_padding is None else whole.is_padding[tokens],
-                cudagraph_runtime_mode=CUDAGraphMode.NONE,
-            )
-            own = {
-                name: value[..., tokens] if name == "positions" else value[tokens]
-                for name, value in inputs.items()
-                if value is not None
-            }
+    def _in_halves(self, whole: ForwardContext, cut: int, inputs: dict[str, Any]) -> Any:
+        device, switch = inputs["positions"].device, self._switch
+        enter, support = _like_this_thread(device), support_for(device.type)
+        halves = slice(0, cut), slice(cut, inputs["positions"].shape[-1])
 
-            def forward() -> Any:
-                with enter(), override_forward_context(context):
-                    return self.unsplit(**{**inputs, **own})
+        def begin_turn() -> None:
+            support.begin_turn(whole, halves[switch.current])
 
-            return forward
+        def put_aside() -> list[Restore]:
+            own = halves[switch.current]
+            return [begin_turn, *(save(own.stop - own.start) for save in self._shared_state)]
 
-        outputs = self._switch.run(half(0, slice(sample.cut)), half(1, slice(sample.cut, None)))
+        def forward() -> Any:
+            index = switch.current
+            tokens, metadata = halves[index], whole.attn_metadata
+            if metadata:
+                metadata = {layer: both.metadata[index] for layer, both in metadata.items()}
+            with enter() as stack:
+                own = {
+                    name: value[..., tokens] if name == "positions" else value[tokens]
+                    for name, value in inputs.items()
+                    if value is not None
+                }
+                context = _context_of_half(whole, tokens, metadata)
+                stack.enter_context(override_forward_context(context))
+                begin_turn()
+                output = self.unsplit(**{**inputs, **own})
+                if context.cudagraph_runtime_mode == CUDAGraphMode.PIECEWISE:
+                    # The last piece lets go of its output, so the other half's may write there.
+                    output = tree_map(torch.clone, output)
+                return output
+
+        switch.put_aside = put_aside
+        outputs = switch.run(forward, forward)
         return tree_map(lambda first, second: torch.cat([first, second]), *outputs)

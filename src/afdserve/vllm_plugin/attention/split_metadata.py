@@ -4,7 +4,8 @@ vLLM's own micro-batch metadata is not used: it always cuts in the middle, and a
 that a replayed graph would not see.
 """
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from vllm.v1.attention.backend import CommonAttentionMetadata
 
 from afdserve.vllm_plugin.attention.micro_batches import Halves
 from afdserve.vllm_plugin.compat import moved
+from afdserve.vllm_plugin.devices import support_for
 
 
 def choose_cut(query_lens: np.ndarray, *, whole_requests: bool) -> int | None:
@@ -99,34 +101,30 @@ class SplitBuilder:
 
     def __init__(self, builders: list[Any], max_requests: int, device: torch.device) -> None:
         self.cut = 0
-        self._builders = builders
+        self._builders, self._support = builders, support_for(device.type)
         self._starts = [
             torch.zeros(max_requests + 1, dtype=torch.int32, device=device) for _ in builders
         ]
 
-    def _halves(self, common: CommonAttentionMetadata) -> list[CommonAttentionMetadata]:
+    def _halves(
+        self, common: CommonAttentionMetadata, builds: Sequence[Callable[..., Any]]
+    ) -> Halves:
         edges = common.query_start_loc_cpu.numpy()
-        first = slice(0, int(np.searchsorted(edges, self.cut, "left")))
-        second = slice(int(np.searchsorted(edges, self.cut, "right")) - 1, common.num_reqs)
-        return [
-            _half(common, range(self.cut), first, self._starts[0]),
-            _half(common, range(self.cut, common.num_actual_tokens), second, self._starts[1]),
-        ]
+        tokens = range(self.cut), range(self.cut, common.num_actual_tokens)
+        requests = (
+            slice(0, int(np.searchsorted(edges, self.cut, "left"))),
+            slice(int(np.searchsorted(edges, self.cut, "right")) - 1, common.num_reqs),
+        )
+        first, second = (
+            self._support.build_half(build, _half(common, own, rows, starts), own, rows)
+            for build, starts, own, rows in zip(builds, self._starts, tokens, requests, strict=True)
+        )
+        return Halves(self.cut, (first, second))
 
     def build(self, common_prefix_len: int, common_attn_metadata: Any) -> Halves:
-        first, second = (
-            builder.build(common_prefix_len=0, common_attn_metadata=half)
-            for builder, half in zip(
-                self._builders, self._halves(common_attn_metadata), strict=True
-            )
-        )
-        return Halves(self.cut, (first, second))
+        builds = [functools.partial(builder.build, 0) for builder in self._builders]
+        return self._halves(common_attn_metadata, builds)
 
     def build_for_cudagraph_capture(self, common_attn_metadata: Any) -> Halves:
-        first, second = (
-            builder.build_for_cudagraph_capture(half)
-            for builder, half in zip(
-                self._builders, self._halves(common_attn_metadata), strict=True
-            )
-        )
-        return Halves(self.cut, (first, second))
+        builds = [builder.build_for_cudagraph_capture for builder in self._builders]
+        return self._halves(common_attn_metadata, builds)

@@ -1,5 +1,7 @@
 """The runner's additions on model runner V1, which vLLM 0.26 has."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -16,6 +18,7 @@ OVERRIDDEN = (
     "_model_forward",
     "_determine_batch_execution_and_padding",
     "_build_attention_metadata",
+    "initialize_attn_backend",
     "initialize_metadata_builders",
 )
 
@@ -29,6 +32,10 @@ class Runner(AttentionRunner):
         if served_draft(runner.vllm_config):
             wrap(runner.drafter, "_determine_batch_execution_and_padding", runner._afd_draft_pass)
 
+    @property
+    def afd_decode_tokens(self) -> int:
+        return int(self.uniform_decode_query_len)
+
     def _afd_draft_pass(self, decide: Any, num_tokens: int, **kwargs: Any) -> Any:
         decision = decide(num_tokens, **kwargs)
         if not self.afd_seam.in_dummy_run:
@@ -36,12 +43,29 @@ class Runner(AttentionRunner):
         return decision
 
     def initialize_metadata_builders(self, *args: Any, **kwargs: Any) -> None:
-        super().initialize_metadata_builders(*args, **kwargs)
+        create = functools.partial(super().initialize_metadata_builders, *args, **kwargs)
+        create()
+        self._afd_add_builders(create)
+
+    def initialize_attn_backend(self, *args: Any, **kwargs: Any) -> None:
+        """vllm-ascend makes its builders here, and never calls the method above."""
+        super().initialize_attn_backend(*args, **kwargs)
+        groups = [group for groups in self.attn_groups for group in groups]
+
+        def create() -> None:
+            for group in groups:
+                group.create_metadata_builders(self.vllm_config, self.device)
+
+        if any(group.metadata_builders for group in groups):
+            self._afd_add_builders(create)
+
+    def _afd_add_builders(self, create: Callable[[], None]) -> None:
+        """`create` gives each group a new builder in place of the one that it has."""
         if not self.afd_seam.exchange.config.enable_dbo:
             return
         groups = [group for groups in self.attn_groups for group in groups]
         firsts = [group.metadata_builders[0] for group in groups]
-        super().initialize_metadata_builders(*args, **kwargs)
+        create()
         self.afd_builders = [
             (group, SplitBuilder([first, *group.metadata_builders], self.max_num_reqs, self.device))
             for group, first in zip(groups, firsts, strict=True)
@@ -52,18 +76,15 @@ class Runner(AttentionRunner):
         decision = decide(*args, **kwargs)
         mode, batch = decision[:2]
         query_lens = kwargs["num_scheduled_tokens_np"]
-        tokens, cut = int(query_lens.sum()), None
-        if self.afd_builders:
-            cut = self._afd_cut(query_lens, mode, batch, kwargs.get("force_uniform_decode"))
-            # Pieces of a graph cannot take turns, and a split graph cannot run one half empty.
-            if cut is not None and (mode == CUDAGraphMode.PIECEWISE or cut >= tokens):
-                decision = decide(*args, **{**kwargs, "force_eager": True})
-                mode, batch = decision[:2]
-                cut = self._afd_cut(query_lens, mode, batch, None)
-            if cut is not None and self._afd_reads_ahead(cut, query_lens):
-                decision, cut = decide(*args, **{**kwargs, "force_eager": True}), None
-                mode, batch = decision[:2]
-        self.afd_step = Step(tokens, batch.num_tokens, cut, mode != CUDAGraphMode.NONE)
+        uniform = (
+            batch.uniform if mode == CUDAGraphMode.FULL else kwargs.get("force_uniform_decode")
+        )
+        step = self._afd_plan(query_lens, mode, batch.num_tokens, uniform)
+        if step.cut is not None and self._afd_reads_ahead(step.cut, query_lens):
+            step = Step(step.tokens, step.tokens, None, False)
+        if mode != CUDAGraphMode.NONE and not step.graph:
+            decision = decide(*args, **{**kwargs, "force_eager": True})
+        self.afd_step = step
         return decision
 
     def _afd_reads_ahead(self, cut: int, query_lens: np.ndarray) -> bool:
@@ -74,20 +95,6 @@ class Runner(AttentionRunner):
             reads_ahead(cut, query_lens, computed, table.get_numpy_array(), table.block_size)
             for table in self.input_batch.block_table.block_tables
         )
-
-    def _afd_cut(
-        self, query_lens: np.ndarray, mode: CUDAGraphMode, batch: Any, uniform: bool | None
-    ) -> int | None:
-        parallel, per_request = self.parallel_config, self.uniform_decode_query_len
-        if mode == CUDAGraphMode.FULL:
-            # A graph serves every batch that pads to its size, so only that size may decide.
-            wanted = batch.uniform and batch.num_tokens >= parallel.dbo_decode_token_threshold
-            return batch.num_tokens // per_request // 2 * per_request or None if wanted else None
-        if uniform is None:
-            uniform = bool((query_lens == per_request).all())
-        if self.afd_seam.in_dummy_run and (mode == CUDAGraphMode.PIECEWISE or not uniform):
-            return None
-        return self._afd_eager_cut(query_lens, uniform)
 
     def _build_attention_metadata(self, *args: Any, **kwargs: Any) -> Any:
         with self._afd_metadata_in_halves(self.afd_step.cut):

@@ -3,6 +3,7 @@
 import functools
 import importlib
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
@@ -21,8 +22,8 @@ class DeviceSupport(ABC):
     """Whether vLLM captures device graphs here."""
     compiled_is_graph: ClassVar[bool] = False
     """Whether a step under torch.compile counts as a graph's, for want of device graphs."""
-    micro_batch_obstacle: ClassVar[str | None] = None
-    """What --enable-dbo does not work with, if it does not work here."""
+    cuts_requests: ClassVar[bool] = True
+    """Whether attention here can take a prefill in two halves of one step."""
 
     @abstractmethod
     def adjust_arguments(self, args: Any, config: AfdConfig) -> None:
@@ -33,6 +34,9 @@ class DeviceSupport(ABC):
 
     def adjust_config(self, vllm_config: VllmConfig, config: AfdConfig) -> None:  # noqa: B027
         """After vLLM validated."""
+
+    def check_micro_batches(self, vllm_config: VllmConfig) -> None:  # noqa: B027
+        """Refuses what --enable-dbo does not work with here."""
 
     def before_init_device(self, worker: Any) -> None:  # noqa: B027
         """Before vLLM's worker claims its device."""
@@ -47,6 +51,15 @@ class DeviceSupport(ABC):
     def spare_beside_kv_cache(self, worker: Any) -> int:
         """After vLLM's dummy run: the device memory that a KV cache of a given size leaves."""
         return 0
+
+    def build_half(
+        self, build: Callable[[Any], Any], half: Any, tokens: range, requests: slice
+    ) -> Any:
+        """A half's attention metadata. In `half`, only vLLM's own fields have been cut."""
+        return build(half)
+
+    def begin_turn(self, whole: Any, tokens: slice) -> None:  # noqa: B027
+        """A half begins or resumes, under its copy of the forward context `whole`."""
 
     @abstractmethod
     def open(self, device: Device) -> torch.device:

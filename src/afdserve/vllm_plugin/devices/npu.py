@@ -4,11 +4,13 @@ vllm-ascend is imported inside functions, because it must be the one to import i
 """
 
 import os
+from collections.abc import Callable
 from importlib.metadata import version
 from typing import Any
 
 import torch
 from vllm.config import CUDAGraphMode, VllmConfig
+from vllm.forward_context import get_forward_context
 from vllm.model_executor.custom_op import op_registry_oot
 
 from afdserve.backends.devices import accelerators_among
@@ -16,7 +18,7 @@ from afdserve.config import AfdConfig
 from afdserve.errors import ConfigError
 from afdserve.exchange.transports import without_shared_lanes
 from afdserve.logs import log
-from afdserve.vllm_plugin.compat import ascend_runner
+from afdserve.vllm_plugin.compat import ascend_runner, moved
 from afdserve.vllm_plugin.devices.accelerator import AcceleratorSupport
 from afdserve.vllm_plugin.seam import RemoteExperts, RemoteMethod
 
@@ -24,6 +26,10 @@ CHECKED_VERSION = "0.26.0rc1"
 WORKER = "NPUWorker"
 META_UNSAFE_OP = "DeepseekScalingRotaryEmbedding"
 """vllm-ascend's version fills a table on the NPU from tensors on the default device."""
+REQUEST_FIELDS = (
+    "seq_lens_cpu", "num_computed_tokens_cpu", "group_len", "group_key_idx", "group_key_cache_idx",
+)  # fmt: skip
+"""What `AscendCommonAttentionMetadata` adds for each request."""
 
 UNSUPPORTED_SETTINGS = {
     "enable_flashcomm1": "it is sequence parallelism",
@@ -155,7 +161,7 @@ def restore_seam(model: torch.nn.Module) -> None:
 
 
 class Support(AcceleratorSupport):
-    micro_batch_obstacle = "Ascend"
+    cuts_requests = False  # Its back ends choose kernels by the state of the step's requests.
 
     def adjust_arguments(self, args: Any, config: AfdConfig) -> None:
         super().adjust_arguments(args, config)
@@ -167,6 +173,38 @@ class Support(AcceleratorSupport):
     def adjust_config(self, vllm_config: VllmConfig, config: AfdConfig) -> None:
         super().adjust_config(vllm_config, config)
         check_config(vllm_config)
+
+    def check_micro_batches(self, vllm_config: VllmConfig) -> None:
+        if vllm_config.speculative_config or moved.has_sparse_attention(vllm_config.model_config):
+            raise ConfigError(
+                "On Ascend, --enable-dbo does not work with speculative decoding or sparse "
+                "attention. Drop the flag."
+            )
+        log.warning(
+            "--enable-dbo has never run on an NPU. Compare the answers with and without it."
+        )
+
+    def build_half(
+        self, build: Callable[[Any], Any], half: Any, tokens: range, requests: slice
+    ) -> Any:
+        padded = half.num_input_tokens - tokens.start if tokens.start else len(tokens)
+        whole = {name: getattr(half, name) for name in REQUEST_FIELDS}
+        own = {name: values[requests] for name, values in whole.items() if values is not None}
+        metadata = build(half.replace(num_input_tokens=padded, **own))
+        # MLA's builder returns views of one rotary table, which it fills anew for the other half.
+        if (decode := getattr(metadata, "decode", None)) is not None:
+            decode.cos, decode.sin = decode.cos.clone(), decode.sin.clone()
+        return metadata
+
+    def begin_turn(self, whole: Any, tokens: slice) -> None:
+        from vllm_ascend.ops import rotary_embedding
+
+        own = get_forward_context()
+        own.num_tokens = tokens.stop - tokens.start
+        own.input_ids = None if whole.input_ids is None else whole.input_ids[tokens]
+        if rotary_embedding._cos_slice is not None:  # The runner fills them for the whole step.
+            rotary_embedding._cos_slice = rotary_embedding._cos[:, tokens]
+            rotary_embedding._sin_slice = rotary_embedding._sin[:, tokens]
 
     def prepare_model(self, model: torch.nn.Module, worker: Any) -> None:
         restore_seam(model)
