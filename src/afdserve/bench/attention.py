@@ -40,7 +40,11 @@ def run(
         )  # fmt: skip
         return measured
 
-    settings = {"port": free_ports(1), "num_ffn_ranks": 1, "enable_dbo": not args.no_dbo}
+    settings = {
+        "port": free_ports(args.shards),
+        "num_ffn_ranks": args.shards,
+        "enable_dbo": not args.no_dbo,
+    }
     never = ["--dbo-prefill-token-threshold", str(2**31)]
     split = engine(*additional_config({}, settings), *never, split=True)
     plain = None if args.no_plain else unless_it_fails(engine)

@@ -16,7 +16,7 @@ from afdserve.backends.devices import find_accelerators
 from afdserve.bench.child import run_child
 from afdserve.bench.defaults import defaults_for
 from afdserve.cli.arguments import list_of, one_of, whole
-from afdserve.config import MAX_LANE_TOKENS, parse_room
+from afdserve.config import MAX_FFN_RANKS, MAX_LANE_TOKENS, parse_room
 from afdserve.errors import ConfigError
 from afdserve.experts import MAX_BATCH_REQUESTS
 from afdserve.plan.profile import DTYPE_NAMES, Hardware, Profile
@@ -87,6 +87,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = kind("attention", "an attention rank alone, against plain vLLM", engines=True)
     add("--points", "as BATCHxCONTEXT", type=list_of(_point), default="1x64,16x64,128x64,128x4096")
     add("--steps", "timed at each point", default=24, **steps)
+    add("--shards", "that answer", type=whole(1, MAX_FFN_RANKS), default=1, metavar="N")
     add("--no-plain", "leave out plain vLLM, for a model that it cannot hold", action="store_true")
     add("--no-dbo", "leave out micro-batches", action="store_true")
 
