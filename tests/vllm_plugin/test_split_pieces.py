@@ -77,7 +77,7 @@ def test_each_half_replays_pieces_of_its_own():
             seam.halves.switch()
             return last(hidden)
 
-    model = SplittingModel(Model(), seam.halves, runner._afd_cut_to_capture)
+    model = SplittingModel(Model(), seam.halves, None, runner._afd_cut_to_capture)
 
     def step(size, metadata=None):
         context = ForwardContext({}, metadata, {}, None, PIECES, BatchDescriptor(size))

@@ -1,7 +1,8 @@
 """Dual-batch overlap: the model runs twice, on two halves that take turns at the seam.
 
-Only one half runs at a time, and both use one stream. So when a half has dispatched a layer, the
-other half's attention is queued before the first one's combine, and fills its wait.
+Only one half runs at a time. So when a half has dispatched a layer, the other half's attention is
+queued before the first one's combine, and fills its wait. Both use one stream, unless
+`two_streams.py` applies.
 """
 
 import contextlib
@@ -23,6 +24,7 @@ from vllm.forward_context import (
 )
 
 from afdserve.backends import backend_of
+from afdserve.vllm_plugin.attention.two_streams import TwoStreams
 from afdserve.vllm_plugin.compat.shared_state import Restore, shared_state
 from afdserve.vllm_plugin.devices import support_for
 
@@ -137,10 +139,11 @@ class SplittingModel:
         self,
         model: torch.nn.Module,
         switch: MicroBatchSwitch,
+        streams: TwoStreams | None = None,
         cut_to_capture: Callable[[int], int | None] = lambda tokens: None,
     ) -> None:
         """`cut_to_capture` says where else the piecewise graphs of a dummy run will be cut."""
-        self.unsplit, self._switch = model, switch
+        self.unsplit, self._switch, self._streams = model, switch, streams
         self._cut_to_capture, self._shared_state = cut_to_capture, shared_state(model)
 
     def __getattr__(self, name: str) -> Any:
@@ -163,11 +166,17 @@ class SplittingModel:
         device, switch = inputs["positions"].device, self._switch
         enter, support = _like_this_thread(device), support_for(device.type)
         halves = slice(0, cut), slice(cut, inputs["positions"].shape[-1])
+        # An eager step waits for the host or for arithmetic, and a second stream helps neither.
+        streams = self._streams if backend_of(device).capturing() else None
 
         def begin_turn() -> None:
             support.begin_turn(whole, halves[switch.current])
+            if streams:
+                streams.begin_front()
 
         def put_aside() -> list[Restore]:
+            if streams:
+                streams.end_back()
             own = halves[switch.current]
             return [begin_turn, *(save(own.stop - own.start) for save in self._shared_state)]
 
@@ -176,6 +185,7 @@ class SplittingModel:
             tokens, metadata = halves[index], whole.attn_metadata
             if metadata:
                 metadata = {layer: both.metadata[index] for layer, both in metadata.items()}
+                metadata = streams.watching(metadata) if streams else metadata
             with enter() as stack:
                 own = {
                     name: value[..., tokens] if name == "positions" else value[tokens]
@@ -184,6 +194,8 @@ class SplittingModel:
                 }
                 context = _context_of_half(whole, tokens, metadata)
                 stack.enter_context(override_forward_context(context))
+                if streams:
+                    stack.enter_context(streams.half(index))
                 begin_turn()
                 output = self.unsplit(**{**inputs, **own})
                 if context.cudagraph_runtime_mode == CUDAGraphMode.PIECEWISE:
@@ -192,5 +204,6 @@ class SplittingModel:
                 return output
 
         switch.put_aside = put_aside
-        outputs = switch.run(forward, forward)
+        with streams.step() if streams else contextlib.nullcontext():
+            outputs = switch.run(forward, forward)
         return tree_map(lambda first, second: torch.cat([first, second]), *outputs)

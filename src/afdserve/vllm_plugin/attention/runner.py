@@ -5,21 +5,26 @@
 
 import contextlib
 import itertools
+import os
 from collections.abc import Iterator
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
+import torch
 from vllm.compilation.cuda_graph import CUDAGraphWrapper
 from vllm.config import CompilationMode, CUDAGraphMode
 
+from afdserve.logs import log
 from afdserve.vllm_plugin.attention.micro_batches import SplittingModel
 from afdserve.vllm_plugin.attention.split_metadata import SplitBuilder, choose_cut
+from afdserve.vllm_plugin.attention.two_streams import TwoStreams, needs_one_stream
 from afdserve.vllm_plugin.compat import hook, moved
 from afdserve.vllm_plugin.devices import support_for
 from afdserve.vllm_plugin.devices.accelerator import MOE_OP
 from afdserve.vllm_plugin.seam import Seam
 
 Base: Any = object
+TWO_STREAMS = "AFD_TWO_STREAMS"
 
 
 class Step(NamedTuple):
@@ -50,11 +55,21 @@ class AttentionRunner(Base):
         runner.__class__ = type(f"Afd{type(runner).__name__}", (cls, type(runner)), {})
         runner.afd_seam, runner.afd_builders = seam, []
         if seam.exchange.config.enable_dbo:
-            splitting = seam.halves, runner._afd_cut_to_capture
+            splitting = seam.halves, runner._afd_streams(), runner._afd_cut_to_capture
             if isinstance(runner.model, CUDAGraphWrapper):
                 runner.model.runnable = SplittingModel(runner.model.runnable, *splitting)
             else:
                 runner.model = SplittingModel(runner.model, *splitting)
+
+    def _afd_streams(self) -> TwoStreams | None:
+        exchange, graphs = self.afd_seam.exchange, self.compilation_config.cudagraph_mode
+        asked = os.environ.get(TWO_STREAMS) == "1"
+        if not (asked and exchange.backend.graphs and graphs.has_full_cudagraphs()):
+            return None
+        if cause := needs_one_stream(self.get_model(), self.vllm_config, exchange):
+            log.info("The halves of a step share one stream, because of %s.", cause)
+            return None
+        return TwoStreams(torch.get_device_module(self.device))
 
     def get_model(self) -> Any:
         model = super().get_model()
