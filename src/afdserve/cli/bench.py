@@ -82,6 +82,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=list_of(one_of(*ROUTINGS)),
         default="uniform,skewed",
     )
+    add(
+        "--shards", "of which the first is measured",
+        type=whole(1, MAX_LANE_TOKENS), default=1, metavar="N",
+    )  # fmt: skip
     add("--tune-vllm", "also search for vLLM's best tile", action="store_true")
 
     add = kind("attention", "an attention rank alone, against plain vLLM", engines=True)
