@@ -46,6 +46,15 @@ def test_experts_writes_a_profile_that_reads_back(bench, tmp_path):
     assert profile.as_table() in err
 
 
+def test_experts_measures_a_shard_even_if_no_token_picks_it(bench):
+    status, out, _ = bench("experts --tokens 1,200 --routing uniform --shards 32 --json")
+    one, many = json.loads(out)["rows"]
+    assert status == 0 and many["shards"] == 32 and 0 < many["error"] < 0.01
+    assert one["experts_touched"] < many["experts_touched"] == 1
+    status, _, err = bench("experts --shards 33")
+    assert status != 0 and "Lower --shards" in err
+
+
 def test_a_wrong_kernel_gets_no_figure(bench, monkeypatch):
     def wrong(self, layer, tokens):
         return lambda: torch.zeros_like(tokens[0])

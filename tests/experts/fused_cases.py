@@ -1,16 +1,47 @@
 """Checks of the fused expert kernels, for a GPU and for Triton's interpreter alike."""
 
 import torch
+import triton
+import triton.language as tl
 
 from afdserve.bench import workload
 from afdserve.bench.experts import TOLERANCE
-from afdserve.experts.cuda.batch import FAR, FIRST, Batch
+from afdserve.experts import fp8_row_bytes
+from afdserve.experts.cuda.batch import FIRST, FLAGS, IS_FAR, IS_QUANTISED, Batch
 from afdserve.experts.cuda.fused import FusedExperts
+from afdserve.experts.cuda.fused_rows import GROUP, quantise
 from afdserve.experts.formats import BlockFp8
 from afdserve.experts.reference import ExpertWeights, reference_experts
 from afdserve.plan.shape import shape_of
 
 EXPERTS, HELD, TOP_K = 7, range(2, 6), 3
+
+
+@triton.jit
+def _dispatch(x, narrow, scales, H: tl.constexpr, STRIDE: tl.constexpr):
+    token, group, cells = tl.program_id(0), tl.program_id(1), tl.arange(0, GROUP)[None, :]
+    values, scale = quantise(tl.load(x + token * H + group * GROUP + cells))
+    tl.store(narrow + token * STRIDE + group * GROUP + cells, values)
+    tl.store(scales + (token * STRIDE + H) // 4 + group + tl.arange(0, 1)[:, None], scale)
+
+
+def as_fp8_rows(x):
+    (tokens, size), stride = x.shape, fp8_row_bytes(x.shape[1])
+    rows = torch.zeros(tokens, stride, dtype=torch.float8_e4m3fn, device=x.device)
+    _dispatch[(tokens, size // GROUP.value)](x, rows, rows.view(torch.float32), size, stride)
+    return rows
+
+
+def check_fp8_rows(fused, batch, requests, bound):
+    """The last request, quantised at dispatch, and the others beside it get the same bits."""
+    again = [(*parts, torch.full_like(answer, torch.nan)) for *parts, answer in requests]
+    again[-1] = (as_fp8_rows(again[-1][0]), *again[-1][1:])
+    batch.table = batch.table_for(again)
+    batch.table[len(again) - 1, FLAGS.value] = IS_QUANTISED.value
+    batch.table[:, FIRST.value] = HELD.start
+    fused.serve(batch, bound)
+    for before, after in zip(requests, again, strict=True):
+        torch.testing.assert_close(after[-1], before[-1], atol=0, rtol=0, equal_nan=True)
 
 
 def check(dtype, device, sizes, bound, hidden=256, width=128, rows=None):
@@ -37,13 +68,18 @@ def check(dtype, device, sizes, bound, hidden=256, width=128, rows=None):
             requests.append((x, ids, weights, guarded))
             load += ids.flatten().bincount(minlength=EXPERTS + 1)
         batch.table = batch.table_for(requests)
-        batch.table[::2, FAR.value], batch.table[:, FIRST.value] = 1, HELD.start
+        batch.table[::2, FLAGS.value], batch.table[:, FIRST.value] = IS_FAR.value, HELD.start
         fused.serve(batch, bound)
         for x, ids, weights, guarded in requests:
             wanted = reference_experts(layer, x.float(), ids - HELD.start, weights)
-            errors = (guarded[:-1] - wanted).norm(dim=1)
+            needed = ((ids >= HELD.start) & (ids < HELD.stop)).any(dim=1)
+            assert guarded[:-1][~needed].isnan().all() and guarded[-1].isnan().all()
+            answers = guarded[:-1].where(needed[:, None], 0)
+            errors = (answers - wanted).norm(dim=1)
             assert (errors <= 2 * TOLERANCE[dtype] * wanted.norm(dim=1)).all(), errors
-            assert guarded[-1].isnan().all()
     assert batch.load.tolist() == load[part].tolist()
+    assert fused.takes_fp8_rows == (dtype == "fp8")
+    if fused.takes_fp8_rows:
+        check_fp8_rows(fused, batch, requests, bound)
     called = fused(x, ids - HELD.start, weights)
-    torch.testing.assert_close(called, guarded[:-1], atol=TOLERANCE[dtype], rtol=TOLERANCE[dtype])
+    torch.testing.assert_close(called, answers, atol=TOLERANCE[dtype], rtol=TOLERANCE[dtype])

@@ -52,8 +52,8 @@ class KernelComparison:
         count = min(LAYERS, int(0.9 * hardware.memory // size))
         if count < 1:
             raise ConfigError(
-                f"A layer of these experts is too large to compare on {hardware.name}. Copy the "
-                "config.json, and lower its number of experts to that of one shard."
+                f"A layer of these experts is too large to compare on {hardware.name}. Measure "
+                "a part of it with --shards."
             )
         self.layers = [workload.seeded_layer(shape, dtype, seed, device) for seed in range(count)]
         self.peer_name = defaults.peer
@@ -70,14 +70,19 @@ class KernelComparison:
         return bank
 
     def ours(self, layer: int, tokens: Tokens) -> Call:
-        return self.banks[layer].bind(*tokens)
+        hidden, ids, weights = tokens
+        return self.banks[layer].bind(hidden, ids.clamp(max=self.shape.experts), weights)
 
     def peer(self, layer: int, tokens: Tokens, tile: dict[str, int] | None = None) -> Call:
         if self.peer_name == "torch":
             return functools.partial(reference_experts, self.layers[layer], *tokens)
         from afdserve.vllm_plugin.bench.experts import vllm_experts
 
-        return functools.partial(vllm_experts, self.layers[layer], *tokens, tile)
+        places = None
+        if self._total > self.shape.experts:
+            places = torch.arange(self._total, dtype=torch.int32, device=self.device)
+            places[self.shape.experts :] = -1
+        return functools.partial(vllm_experts, self.layers[layer], *tokens, places, tile)
 
     def seconds(self, kernels: list[Kernel], batches: list[Tokens], **options: int) -> list[float]:
         """For each kernel, the time of one call."""
@@ -92,7 +97,7 @@ class KernelComparison:
     def error(self, kernel: Kernel, tokens: Tokens) -> float:
         hidden, ids, weights = tokens
         wanted = reference_experts(self.layers[0], hidden.float(), ids, weights)
-        error = float((kernel(0, tokens)() - wanted).norm() / wanted.norm())
+        error = float((kernel(0, tokens)() - wanted).norm() / wanted.norm().clamp(min=1e-30))
         if not error < TOLERANCE[self.dtype]:
             raise AfdError(
                 f"A kernel's answer for {len(hidden)} tokens in {self.dtype} is off by "
@@ -103,24 +108,35 @@ class KernelComparison:
     def tuned_peer(self, batches: list[Tokens]) -> Kernel:
         from afdserve.vllm_plugin.bench.experts import candidate_tiles
 
-        picks = len(batches[0][0]) * self.shape.top_k / self.shape.experts
+        picks = len(batches[0][0]) * self.shape.top_k / self._total
         tiles = [None, *candidate_tiles(picks, fp8=self.dtype == "fp8")]
         kernels: list[Kernel] = [functools.partial(self.peer, tile=tile) for tile in tiles]
         times = self.seconds(kernels, batches, rounds=3)
         return kernels[times.index(min(times))]
 
 
+def first_shard(
+    shards: int, shape: Shape, dtype: str, device: torch.device, hardware: Hardware
+) -> KernelComparison:
+    if shards > shape.experts:
+        raise ConfigError(f"The model has {shape.experts} experts. Lower --shards.")
+    shard = dataclasses.replace(shape, experts=shape.experts // shards)
+    return KernelComparison(shard, dtype, device, hardware, total=shape.experts)
+
+
 def _rows(
-    args: argparse.Namespace, comparison: KernelComparison, hardware: Hardware
+    args: argparse.Namespace, shape: Shape, comparison: KernelComparison, hardware: Hardware
 ) -> Iterator[Row]:
-    shape, dtype, peer = comparison.shape, comparison.dtype, comparison.peer_name
+    held, dtype, peer = comparison.shape.experts, comparison.dtype, comparison.peer_name
     for routing in args.routing:
         for count in args.tokens:
             batches = [
                 workload.seeded_tokens(shape, count, dtype, seed, comparison.device, routing)
                 for seed in range(CALLS)
             ]
-            touched = statistics.fmean(len(ids.unique()) for _, ids, _ in batches)
+            picks = [ids[ids < held] for _, ids, _ in batches]
+            touched = statistics.fmean(len(own.unique()) for own in picks)
+            work = statistics.fmean(map(len, picks)) / shape.top_k
             kernels: dict[str, Kernel] = {"ours": comparison.ours, peer: comparison.peer}
             if args.tune_vllm:
                 kernels["vllm_tuned"] = comparison.tuned_peer(batches)
@@ -128,15 +144,16 @@ def _rows(
             times = dict(
                 zip(kernels, comparison.seconds([*kernels.values()], batches), strict=True)
             )
-            times["floor"] = workload.floor_seconds(shape, hardware, dtype, count, touched)
+            times["floor"] = workload.floor_seconds(shape, hardware, dtype, work, touched)
             yield {
                 "dtype": dtype,
                 "routing": routing,
                 "tokens": count,
+                **({"shards": args.shards} if args.shards > 1 else {}),
                 "experts_touched": touched,
                 **{f"{name}_us": 1e6 * seconds for name, seconds in times.items()},
                 "speedup": times[peer] / times["ours"],
-                "over_floor": times["ours"] / times["floor"],
+                "over_floor": times["ours"] / times["floor"] if touched else None,
                 "error": errors[0],
                 f"{peer}_error": errors[1],
             }
@@ -150,7 +167,9 @@ def run(
         raise ConfigError("--tune-vllm needs a GPU. Drop the flag.")
     rows: list[Row] = []
     for dtype in args.dtype or defaults.dtypes:
-        rows += _rows(args, KernelComparison(shape, dtype, device, hardware), hardware)
+        rows += _rows(
+            args, shape, first_shard(args.shards, shape, dtype, device, hardware), hardware
+        )
     speedups = [float(row["speedup"] or 0) for row in rows]
     return rows, {
         "mean_speedup": statistics.geometric_mean(speedups),

@@ -47,7 +47,7 @@ def seeded_tokens(
 
 
 def floor_seconds(
-    shape: Shape, hardware: Hardware, dtype: str, tokens: int, touched: float
+    shape: Shape, hardware: Hardware, dtype: str, tokens: float, touched: float
 ) -> float:
     """The longer of reading each touched expert once, and the arithmetic."""
     size = DTYPES[dtype].itemsize

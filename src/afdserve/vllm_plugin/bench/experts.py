@@ -19,15 +19,17 @@ def vllm_experts(
     hidden: torch.Tensor,
     ids: torch.Tensor,
     weights: torch.Tensor,
+    places: torch.Tensor | None,
     tile: dict[str, int] | None,
 ) -> torch.Tensor:
-    """With no `tile`, as vLLM ships it."""
+    """With no `tile`, as vLLM ships it. In a shard, `places` has each expert's place, or -1."""
     scales = layer.format.scales if isinstance(layer.format, BlockFp8) else None
     quant = scales and fp8_w8a8_moe_quant_config(*scales, block_shape=[FP8_BLOCK] * 2)
     with override_config(tile) if tile else contextlib.nullcontext():
         out: torch.Tensor = fused_experts(
-            hidden, layer.up, layer.down, weights, ids, quant_config=quant
-        )
+            hidden, layer.up, layer.down, weights, ids, quant_config=quant, expert_map=places,
+            global_num_experts=len(layer.up if places is None else places),
+        )  # fmt: skip
     return out
 
 
