@@ -1,15 +1,14 @@
 """Checks of the fused expert kernels, for a GPU and for Triton's interpreter alike."""
 
 import torch
-import triton
-import triton.language as tl
 
+from afdserve.backends import backend_of
 from afdserve.bench import workload
 from afdserve.bench.experts import TOLERANCE
+from afdserve.exchange.lane.fp8_rows import quantise_rows
 from afdserve.experts import fp8_row_bytes
 from afdserve.experts.cuda.batch import FIRST, FLAGS, IS_FAR, IS_QUANTISED, Batch
 from afdserve.experts.cuda.fused import FusedExperts
-from afdserve.experts.cuda.fused_rows import GROUP, quantise
 from afdserve.experts.formats import BlockFp8
 from afdserve.experts.reference import ExpertWeights, reference_experts
 from afdserve.plan.shape import shape_of
@@ -17,18 +16,9 @@ from afdserve.plan.shape import shape_of
 EXPERTS, HELD, TOP_K = 7, range(2, 6), 3
 
 
-@triton.jit
-def _dispatch(x, narrow, scales, H: tl.constexpr, STRIDE: tl.constexpr):
-    token, group, cells = tl.program_id(0), tl.program_id(1), tl.arange(0, GROUP)[None, :]
-    values, scale = quantise(tl.load(x + token * H + group * GROUP + cells))
-    tl.store(narrow + token * STRIDE + group * GROUP + cells, values)
-    tl.store(scales + (token * STRIDE + H) // 4 + group + tl.arange(0, 1)[:, None], scale)
-
-
 def as_fp8_rows(x):
-    (tokens, size), stride = x.shape, fp8_row_bytes(x.shape[1])
-    rows = torch.zeros(tokens, stride, dtype=torch.float8_e4m3fn, device=x.device)
-    _dispatch[(tokens, size // GROUP.value)](x, rows, rows.view(torch.float32), size, stride)
+    rows = torch.zeros(len(x), fp8_row_bytes(x.shape[1]), dtype=torch.uint8, device=x.device)
+    quantise_rows(x, rows, backend_of(x.device))
     return rows
 
 

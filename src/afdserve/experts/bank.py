@@ -24,6 +24,9 @@ else owns. The arguments may be the lane's own memory, and must not be written.
 class ExpertBank(ABC):
     """An `ExpertLayer`, with faster ways in for the executors. Only `__call__` is required."""
 
+    takes_fp8_rows = False
+    """Whether `serve` accepts rows that were quantised at dispatch, and answers them the same."""
+
     @classmethod
     def of(cls, layer: ExpertWeights, total: int) -> Self | None:
         """A bank of `layer`, which it may take over and rearrange; None if it has no kernel for it.

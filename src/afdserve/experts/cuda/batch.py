@@ -12,12 +12,11 @@ import triton.language as tl
 
 from afdserve.backends import backend_of
 from afdserve.backends.cuda.early_launch import after_previous
-from afdserve.experts import FP8_BLOCK, MAX_BATCH_REQUESTS
+from afdserve.experts import MAX_BATCH_REQUESTS, fp8_row_bytes
 
 # The table has a row for each request. FIRST is the pick that names this shard's first expert.
 START, STOP, HIDDEN, PICKS, WEIGHTS, ANSWER, FLAGS, FIRST = map(tl.constexpr, range(8))
 COLUMNS = tl.constexpr(8)
-FAR = FLAGS
 IS_FAR = tl.constexpr(1)
 """The request's rows are in another device's memory, or the host's."""
 IS_QUANTISED = tl.constexpr(2)
@@ -34,12 +33,6 @@ WRITTEN = tl.constexpr(1)
 """Beside an expert's count of picks is a counter for the layer's use, which starts at 0."""
 ROUTING_TOKENS = tl.constexpr(32)
 ANSWER_COLUMNS = tl.constexpr(1024)
-
-
-def fp8_row_bytes(hidden_size: int) -> int:
-    """An FP8 row has a byte for each value, then its float32 scales, then padding to 16 bytes."""
-    size = hidden_size + 4 * (hidden_size // FP8_BLOCK)
-    return size + -size % 16
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -74,7 +67,7 @@ def _route(  # type: ignore[no-untyped-def]
     tl.store(weights + pick, tl.where(held, weight, 0.0), (token < tokens) & (k < K))
     record, needed = records + token * FIELDS, tl.max(held.to(tl.int32), axis=1)[:, None] > 0
     tl.store(record + ROW_AT, tl.where(needed, row_at, 0), token < tokens)
-    tl.store(record + ANSWER_AT, tl.where(owned, answer_at, 0), token < tokens)
+    tl.store(record + ANSWER_AT, tl.where(needed, answer_at, 0), token < tokens)
     tl.store(record + ROW_FLAGS, flags, token < tokens)
 
 
@@ -182,7 +175,10 @@ class Batch:
         )  # fmt: skip
 
     def answer(self, parts: torch.Tensor) -> None:
-        """Write to the lanes. `parts` is each token's sum, or each pick's unweighted output."""
+        """Write to the lanes, for the tokens that have a pick here.
+
+        `parts` is each token's sum, or each pick's unweighted output.
+        """
         by_pick, count = parts.dim() == 3, self.experts
         _answer[(len(parts), triton.cdiv(self.hidden_size, ANSWER_COLUMNS.value))](
             self.records, parts, self.ids if by_pick else None, self.weights, self.counts,

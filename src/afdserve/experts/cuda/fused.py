@@ -187,7 +187,7 @@ class FusedExperts(ExpertBank):
         self, hidden: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor
     ) -> Callable[[], torch.Tensor]:
         rows = [part.contiguous() for part in (hidden, ids.int(), weights.float())]
-        rows.append(torch.full_like(rows[0], torch.nan))
+        rows.append(torch.zeros_like(rows[0]))
         batch = _shared_batch(
             len(self._layer.up), hidden.shape[1], ids.shape[1], hidden.dtype, hidden.device
         )
