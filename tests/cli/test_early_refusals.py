@@ -84,7 +84,8 @@ def test_its_neighbour_is_passed_on(write, plan, gpus, config, flags):
 @pytest.mark.parametrize(
     ("backend", "config", "flags", "complaint"),
     [
-        ("gpu", {}, "--enable-dbo -sc.method ngram", "speculation on this vLLM's GPU runner"),
+        ("gpu", {}, "--enable-dbo -sc.method ngram", "on this vLLM's GPU runner"),
+        ("gpu", HYBRID, "--enable-dbo", "a hybrid model on this vLLM's GPU runner"),
         ("cpu", {}, "-sc.method ngram", "no speculative decoding with this version"),
         ("npu", {}, "--enable-dbo -sc.method ngram", "sparse attention on Ascend"),
         ("npu", {"index_topk": 8}, "--enable-dbo", "sparse attention on Ascend"),

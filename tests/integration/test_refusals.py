@@ -92,14 +92,7 @@ CASES = {
         {**AFD, "speculative_config": {"method": "ngram", "num_speculative_tokens": 2}},
         ":PortableCpuWorker True" if OLDER_VLLM else "no speculative decoding with this version",
     ),
-    "micro-batches on a GPU": (
-        {**AFD, "enable_dbo": True},
-        ":PortableCpuWorker True" if OLDER_VLLM else "Add --enforce-eager",
-    ),
-    "eager micro-batches on a GPU": (
-        {**AFD, "enable_dbo": True, "enforce_eager": True},
-        ":PortableCpuWorker True",
-    ),
+    "micro-batches on a GPU": ({**AFD, "enable_dbo": True}, ":PortableCpuWorker True"),
     "micro-batches and a KV connector": (
         {**AFD, "enable_dbo": True, "kv_transfer_config": BY_LAYER, "hf_overrides": NO_WINDOW},
         "any KV connector but NixlConnector",

@@ -15,12 +15,11 @@ from afdserve.exchange.control.messages import SERVER_ID
 from afdserve.logs import log
 from afdserve.placement import shard_experts
 from afdserve.vllm_plugin.choices import refuse_choices, warn_of_choices
+from afdserve.vllm_plugin.choices.combinations import refuse_beside_overlap
 from afdserve.vllm_plugin.compat import data_parallel, front_end, is_tested, moved, sleep
 from afdserve.vllm_plugin.devices import DeviceSupport, support_for
 
 WORKER_MODULE = "afdserve.vllm_plugin.attention.worker"
-WHOLE_STEP_CONNECTOR = "NixlConnector"
-"""Others may take a layer's cache to be complete when its attention returns for the first half."""
 
 
 def check_model(vllm_config: VllmConfig, shards: int) -> None:
@@ -110,31 +109,17 @@ def _check_micro_batches(vllm_config: VllmConfig, device: DeviceSupport) -> None
     model = vllm_config.model_config
     if moved.takes_media(model):
         raise ConfigError("--enable-dbo splits text only. Add --language-model-only, or drop it.")
-    sparse, speculates = moved.has_sparse_attention(model), vllm_config.speculative_config
-    connector = getattr(vllm_config.kv_transfer_config, "kv_connector", None)
-    newer_runner = device.has_graphs and not moved.HAS_RUNNER_V1
-    obstacles = {
-        "pooling or encoder-decoder models": model.runner_type != "generate"
-        or model.is_encoder_decoder,
-        "speculative decoding on a hybrid model": speculates and model.is_hybrid,
-        "speculative decoding beside sparse attention": speculates and sparse,
-        "speculation, sparse attention or a hybrid model on this vLLM's GPU runner": newer_runner
-        and (speculates or sparse or model.is_hybrid),
-        "--kv-sharing-fast-prefill": vllm_config.cache_config.kv_sharing_fast_prefill,
-        "--enable-return-routed-experts": moved.returns_routed_experts(vllm_config),
-        "--enable-lora": vllm_config.lora_config is not None,
-        f"{connector}, or any KV connector but {WHOLE_STEP_CONNECTOR}": connector
-        not in (None, WHOLE_STEP_CONNECTOR),
-        # Each keeps one buffer, which the first half would refill while the second still needs it.
-        "--offload-group-size": vllm_config.offload_config.prefetch.offload_group_size,
-        "cudagraph_copy_inputs": vllm_config.compilation_config.cudagraph_copy_inputs,
+    given = vars(vllm_config) | {
+        "enable_lora": vllm_config.lora_config is not None,
+        "enable_return_routed_experts": moved.returns_routed_experts(vllm_config),
+        "kv_sharing_fast_prefill": vllm_config.cache_config.kv_sharing_fast_prefill,
+        "offload_group_size": vllm_config.offload_config.prefetch.offload_group_size,
+        "runner": model.runner_type,
     }
-    for obstacle, present in obstacles.items():
-        if present:
-            raise ConfigError(f"--enable-dbo does not work with {obstacle}. Drop the flag.")
+    refuse_beside_overlap(given, traits := moved.traits(model), device.backend)
     device.check_micro_batches(vllm_config)
-    if newer_runner or sparse:
+    if traits.is_sparse or (device.has_graphs and not moved.HAS_RUNNER_V1):
         log.warning(
             "--enable-dbo has never run on a GPU with %s. Compare the answers with and without it.",
-            "sparse attention" if sparse else "this version of vLLM",
+            "sparse attention" if traits.is_sparse else "this version of vLLM",
         )

@@ -18,7 +18,6 @@ from vllm.v1.attention.backend import CommonAttentionMetadata
 from vllm.v1.worker.utils import AttentionGroup
 
 from afdserve.backends.npu import NpuBackend
-from afdserve.errors import ConfigError
 from afdserve.vllm_plugin.attention import micro_batches, runner, split_metadata
 from afdserve.vllm_plugin.attention.micro_batches import Halves, MicroBatchSwitch, SplittingModel
 from afdserve.vllm_plugin.devices import npu
@@ -140,18 +139,10 @@ def test_the_second_halfs_thread_takes_the_device_and_the_stream(install_stand_i
     assert second[1:] == (device, "stream of 3")
 
 
-def test_start_up_warns_and_refuses_what_vllm_ascend_builds_by_itself():
-    def check(speculation=None, **model):
-        model = SimpleNamespace(hf_text_config=SimpleNamespace(**model))
-        config = SimpleNamespace(speculative_config=speculation, model_config=model)
-        npu.Support().check_micro_batches(config)
-
+def test_start_up_warns():
     with mock.patch.object(npu, "log") as log:
-        check()
+        npu.Support().check_micro_batches(None)
     assert "never run on an NPU" in log.warning.call_args.args[0]
-    for settings in ({"speculation": "mtp"}, {"index_topk": 2048}):
-        with pytest.raises(ConfigError, match="speculative decoding or sparse attention"):
-            check(**settings)
 
 
 @pytest.mark.slow

@@ -13,6 +13,7 @@ import pytest
 import torch
 
 import afdserve
+from afdserve.vllm_plugin.choices.ascend import UNSUPPORTED_SETTINGS
 
 pytestmark = pytest.mark.slow
 
@@ -210,7 +211,7 @@ def test_the_settings_and_layers_that_we_name_exist():
     def strings(name):
         return {node.value for node in nodes(module(name), ast.Constant)}
 
-    keys = {key for path in constant(SEAM, "UNSUPPORTED_SETTINGS") for key in path.split(".")}
+    keys = {key for path in UNSUPPORTED_SETTINGS for key in path.split(".")}
     assert keys <= strings("vllm_ascend.ascend_config")
     assert "VLLM_ASCEND_ENABLE_FLASHCOMM1" in strings("vllm_ascend.envs")
     assert constant(SEAM, "META_UNSAFE_OP") in strings("vllm_ascend.utils")

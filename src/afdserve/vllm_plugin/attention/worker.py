@@ -26,6 +26,7 @@ from afdserve.exchange.transports.network.nixl_agent import check_interface
 from afdserve.logs import log
 from afdserve.vllm_plugin.attention.memory import keep_experts
 from afdserve.vllm_plugin.attention.micro_batches import MicroBatchSwitch
+from afdserve.vllm_plugin.choices.combinations import draft_has_experts
 from afdserve.vllm_plugin.compat import data_parallel, moved
 from afdserve.vllm_plugin.compat.construction import on_construction
 from afdserve.vllm_plugin.configure import settings_of
@@ -125,10 +126,7 @@ class AttentionWorker(Base):
         elif not has_experts(model):
             return
         elif not draft:
-            raise ConfigError(
-                "This draft model has routed experts, and FFN ranks serve those only for MTP. Use "
-                "MTP, n-gram speculation or a dense draft model."
-            )
+            raise draft_has_experts()
         self.afd_layers += expert_layers(model, RemoteExperts)
         support_for().prepare_model(model, self)
         if not draft:

@@ -60,7 +60,11 @@ def refuse_beside_overlap(given: Fields, model: Traits, backend: str) -> None:
     connector, drafts = chosen(given, "kv_transfer_config.kv_connector"), speculates(given)
     limited = {
         "npu": {"speculation or sparse attention on Ascend": drafts or model.is_sparse},
-        "gpu": {"speculation on this vLLM's GPU runner": drafts and not has_runner_v1()},
+        "gpu": {
+            "speculation, sparse attention or a hybrid model on this vLLM's GPU runner": (
+                not has_runner_v1() and (drafts or model.is_sparse or model.is_hybrid)
+            )
+        },
     }
     obstacles = {
         **{spelt(name): chosen(given, name) for name in NOT_BESIDE_OVERLAP},

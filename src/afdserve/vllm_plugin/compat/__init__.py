@@ -19,7 +19,7 @@ from afdserve.errors import AfdError, ConfigError
 from afdserve.logs import log
 
 TESTED_VERSIONS = ("0.26.0", "0.35.0", "0.36.0")
-"""The first is the one to recommend: DBO on a GPU needs it, and so does vllm-ascend."""
+"""The first is the one to recommend: vllm-ascend needs it."""
 WARNED = "AFD_VERSION_WARNED"
 """Inherited by the processes of a server, so that only the first of them warns."""
 

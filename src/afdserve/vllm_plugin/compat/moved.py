@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from afdserve.errors import ConfigError
-from afdserve.vllm_plugin.choices.combinations import SPARSE_KEYS
+from afdserve.vllm_plugin.choices.combinations import SPARSE_KEYS, Traits
 from afdserve.vllm_plugin.choices.fields import chosen
 from afdserve.vllm_plugin.choices.refused import SEQUENCE_PARALLELISM
 from afdserve.vllm_plugin.compat import has_runner_v1, hook, missing
@@ -65,6 +65,13 @@ def takes_media(model_config: Any) -> bool:
 
 def has_sparse_attention(model_config: Any) -> bool:
     return any(getattr(model_config.hf_text_config, key, None) for key in SPARSE_KEYS)
+
+
+def traits(model: Any) -> Traits:
+    has_window = model.get_sliding_window() is not None
+    return Traits(
+        model.is_hybrid, has_window, model.is_encoder_decoder, has_sparse_attention(model)
+    )
 
 
 def returns_routed_experts(vllm_config: Any) -> bool:

@@ -8,7 +8,7 @@ import torch
 
 from afdserve.backends.devices import KEEP_DTYPE, START_METHOD, forced_cpu
 from afdserve.experts.cpu.matmul import has_fast_bfloat16
-from afdserve.vllm_plugin.choices.combinations import Traits, lacks, refuse_what_the_cpu_lacks
+from afdserve.vllm_plugin.choices.combinations import lacks, refuse_what_the_cpu_lacks
 from afdserve.vllm_plugin.compat import moved
 from afdserve.vllm_plugin.compat.cpu_platform import PlatformBase
 from afdserve.vllm_plugin.quantised.model_config import check_load_format, hide_from_vllm
@@ -85,11 +85,8 @@ class PortableCpuPlatform(PlatformBase):
         check_load_format(vllm_config)
         if not model.is_hybrid:
             cache.block_size = block_size
-        has_window = model.get_sliding_window() is not None
-        refuse_what_the_cpu_lacks(
-            vars(vllm_config) | {"kv_cache_dtype": cache.cache_dtype},
-            Traits(model.is_hybrid, has_window, model.is_encoder_decoder),
-        )
+        given = vars(vllm_config) | {"kv_cache_dtype": cache.cache_dtype}
+        refuse_what_the_cpu_lacks(given, moved.traits(model))
         moved.check_routed_experts(vllm_config)
         if cache.kv_cache_memory_bytes is None:
             cache.kv_cache_memory_bytes = min(

@@ -16,6 +16,8 @@ from afdserve.config import AfdConfig, Device
 class DeviceSupport(ABC):
     """The methods are in the order of their calls: by a front end, its worker, and an FFN rank."""
 
+    backend: ClassVar[str]
+    """As `Accelerators` names it."""
     has_vllm_experts: ClassVar[bool] = False
     """Whether vLLM's expert kernels, and so its quantisations, run here."""
     has_graphs: ClassVar[bool] = False
@@ -36,7 +38,7 @@ class DeviceSupport(ABC):
         """After vLLM validated."""
 
     def check_micro_batches(self, vllm_config: VllmConfig) -> None:  # noqa: B027
-        """Refuses what --enable-dbo does not work with here."""
+        """Once --enable-dbo has passed the refusals."""
 
     def before_init_device(self, worker: Any) -> None:  # noqa: B027
         """Before vLLM's worker claims its device."""

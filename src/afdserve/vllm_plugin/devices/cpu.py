@@ -14,6 +14,7 @@ from afdserve.vllm_plugin.devices import DeviceSupport
 
 
 class Support(DeviceSupport):
+    backend = CPU
     compiled_is_graph = True
 
     def adjust_arguments(self, args: Any, config: AfdConfig) -> None:

@@ -14,6 +14,7 @@ GRAPH_BYTES = 1 << 30
 
 
 class Support(AcceleratorSupport):
+    backend = "gpu"
     has_vllm_experts = True
 
     def before_init_device(self, worker: Any) -> None:

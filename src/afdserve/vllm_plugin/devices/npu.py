@@ -3,7 +3,6 @@
 vllm-ascend is imported inside functions, because it must be the one to import itself first.
 """
 
-import os
 from collections.abc import Callable
 from importlib.metadata import version
 from typing import Any
@@ -13,12 +12,12 @@ from vllm.config import CUDAGraphMode, VllmConfig
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.custom_op import op_registry_oot
 
-from afdserve.backends.devices import accelerators_among
 from afdserve.config import AfdConfig
 from afdserve.errors import ConfigError
 from afdserve.exchange.transports import without_shared_lanes
 from afdserve.logs import log
-from afdserve.vllm_plugin.compat import ascend_runner, moved
+from afdserve.vllm_plugin.choices.ascend import refuse_on_ascend, refuse_quantised
+from afdserve.vllm_plugin.compat import ascend_runner
 from afdserve.vllm_plugin.devices.accelerator import AcceleratorSupport
 from afdserve.vllm_plugin.seam import RemoteExperts, RemoteMethod
 
@@ -31,48 +30,10 @@ REQUEST_FIELDS = (
 )  # fmt: skip
 """What `AscendCommonAttentionMetadata` adds for each request."""
 
-UNSUPPORTED_SETTINGS = {
-    "enable_flashcomm1": "it is sequence parallelism",
-    "mix_placement": "shared experts stay on the attention side",
-    "eplb_config.dynamic_eplb": "FFN ranks hold fixed shards",
-    "eplb_config.expert_map_path": "FFN ranks hold fixed shards",
-    "finegrained_tp_config": "it ties data-parallel ranks together",
-    "xlite_graph_config.enabled": "it runs the model without vLLM's layers",
-}
-"""Keys of --additional-config that vllm-ascend reads."""
-
-
-def _is_set(settings: dict[str, Any], path: str) -> bool:
-    value: Any = settings
-    for key in path.split("."):
-        value = (value or {}).get(key)
-    return any(value.values()) if isinstance(value, dict) else bool(value)
-
 
 def adjust_arguments(args: Any, config: AfdConfig) -> None:
     """An attention rank's `EngineArgs`, before vllm-ascend draws conclusions from them."""
-    for path, reason in UNSUPPORTED_SETTINGS.items():
-        if _is_set(args.additional_config, path):
-            raise ConfigError(
-                f"{path} cannot work with AFD: {reason}. Drop it from --additional-config."
-            )
-    if os.environ.get("VLLM_ASCEND_ENABLE_FLASHCOMM1", "0") != "0":
-        raise ConfigError(
-            "Sequence parallelism does not work with AFD. Unset VLLM_ASCEND_ENABLE_FLASHCOMM1."
-        )
-    if args.enable_return_routed_experts:
-        raise ConfigError(
-            "--enable-return-routed-experts does not work with AFD on Ascend. Drop the flag."
-        )
-    if config.resident_layers:
-        raise ConfigError("--resident-layers does not work on Ascend. Drop the flag.")
-    npus = accelerators_among([*config.attention_devices, *config.ffn_devices])
-    if shared := [device for device in npus if npus.count(device) > 1]:
-        raise ConfigError(
-            f"Two ranks are on NPU {shared[0]}, and HCCL needs one for each. Give them different "
-            "devices, or use --ffn-devices cpu."
-        )
-
+    refuse_on_ascend(vars(args), config)
     compilation = args.compilation_config
     # Asked for full graphs, vllm-ascend drops the splitting ops and captures inside its compiler.
     asked = compilation.cudagraph_mode
@@ -86,11 +47,7 @@ def adjust_arguments(args: Any, config: AfdConfig) -> None:
 
 def check_config(vllm_config: VllmConfig) -> None:
     """An attention rank's configuration, once vllm-ascend has completed it."""
-    if quantization := vllm_config.model_config.quantization:
-        raise ConfigError(
-            f"AFD on Ascend has no kernel for experts quantised with {quantization}. Use an "
-            "unquantised checkpoint."
-        )
+    refuse_quantised(vllm_config.model_config.quantization)
     worker = vllm_config.parallel_config.worker_cls
     if not worker.endswith(WORKER):
         raise ConfigError(
@@ -161,6 +118,7 @@ def restore_seam(model: torch.nn.Module) -> None:
 
 
 class Support(AcceleratorSupport):
+    backend = "npu"
     cuts_requests = False  # Its back ends choose kernels by the state of the step's requests.
 
     def adjust_arguments(self, args: Any, config: AfdConfig) -> None:
@@ -175,11 +133,6 @@ class Support(AcceleratorSupport):
         check_config(vllm_config)
 
     def check_micro_batches(self, vllm_config: VllmConfig) -> None:
-        if vllm_config.speculative_config or moved.has_sparse_attention(vllm_config.model_config):
-            raise ConfigError(
-                "On Ascend, --enable-dbo does not work with speculative decoding or sparse "
-                "attention. Drop the flag."
-            )
         log.warning(
             "--enable-dbo has never run on an NPU. Compare the answers with and without it."
         )
