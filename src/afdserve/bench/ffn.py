@@ -12,7 +12,7 @@ import torch
 from afdserve.backends import backend_of
 from afdserve.bench import workload
 from afdserve.bench.child import run_child
-from afdserve.bench.experts import CALLS, Kernel, KernelComparison
+from afdserve.bench.experts import CALLS, Kernel, first_shard
 from afdserve.config import EXTRA, parse_config
 from afdserve.errors import ConfigError
 from afdserve.exchange.control.messages import Identity
@@ -47,22 +47,12 @@ def _serve(
     return measured, counted["requests"] / counted["batches"]
 
 
-def _comparison(
-    args: argparse.Namespace, shape: Shape, device: torch.device, hardware: Hardware
-) -> KernelComparison:
-    """Of the first shard's experts."""
-    if args.shards > shape.experts:
-        raise ConfigError(f"The model has {shape.experts} experts. Lower --shards.")
-    shard = dataclasses.replace(shape, experts=shape.experts // args.shards)
-    return KernelComparison(shard, args.dtype, device, hardware, total=shape.experts)
-
-
 def run(
     args: argparse.Namespace, shape: Shape, device: torch.device, hardware: Hardware
 ) -> tuple[list[Row], Row]:
     if args.senders * max(args.tokens) > MAX_BATCH_TOKENS:
         raise ConfigError(f"A batch holds {MAX_BATCH_TOKENS} tokens. Lower --senders or --tokens.")
-    comparison = _comparison(args, shape, device, hardware)
+    comparison = first_shard(args.shards, shape, args.dtype, device, hardware)
     held = comparison.shape.experts
     piece = args.piece_tokens or default_piece(backend_of(device), shape.experts, shape.top_k)
     identity = msgspec.convert(
@@ -85,11 +75,8 @@ def run(
             for rank in range(args.senders)
         ]
         hidden, ids, weights = (torch.cat(parts) for parts in zip(*sent, strict=True))
-        places = ids.clamp(max=held)
-        # The peer takes no picks of other shards.
-        kernels: list[Kernel] = [comparison.ours, *[comparison.peer] * (args.shards == 1)]
-        ours, *peer = comparison.seconds(kernels, [(hidden, places, weights)] * CALLS)
-        others = {f"{comparison.peer_name}_us": 1e6 * seconds for seconds in peer}
+        kernels: list[Kernel] = [comparison.ours, comparison.peer]
+        ours, peer = comparison.seconds(kernels, [(hidden, ids, weights)] * CALLS)
         own = ids[ids < held]
         floor = workload.floor_seconds(
             shape, hardware, args.dtype, len(own) // shape.top_k, len(own.unique())
@@ -109,7 +96,7 @@ def run(
                 "senders_a_batch": merged,
                 "served_us": 1e6 * measured["served_s"],
                 "kernel_us": 1e6 * ours,
-                **others,
+                f"{comparison.peer_name}_us": 1e6 * peer,
                 "floor_us": 1e6 * floor,
                 "over_kernel": measured["served_s"] / ours,
                 "step_ms": 1e3 * measured["elapsed_s"] / args.steps,

@@ -83,7 +83,7 @@ class CudaExecutor(QueuedExecutor):
         device: torch.device,
     ) -> None:
         super().__init__(layers, experts)
-        self.takes_fp8_rows = all(getattr(bank, "takes_fp8_rows", False) for bank in self.banks)
+        self.takes_fp8_rows = all(bank.takes_fp8_rows for bank in self.banks)
         self._backend = backend_of(device)
         self._batch = Batch(
             len(experts), identity.hidden_size, identity.top_k, dtype_of(identity),
