@@ -31,6 +31,7 @@ from afdserve.backends.memory import HostRegion, Region
 from afdserve.config import MAX_FFN_RANKS
 from afdserve.errors import ProtocolError
 from afdserve.exchange.control.messages import MAX_LAYERS, Identity
+from afdserve.experts import fp8_row_bytes
 from afdserve.placement import owner_of
 
 TOKEN_BITS = 14
@@ -87,8 +88,6 @@ def row_bytes(identity: Identity) -> int:
 def sent_row(identity: Identity, fp8_rows: bool) -> tuple[torch.dtype, int]:
     """The dtype of a request's rows, and the bytes of each."""
     if fp8_rows:
-        from afdserve.experts.cuda.batch import fp8_row_bytes
-
         return torch.uint8, fp8_row_bytes(identity.hidden_size)
     return dtype_of(identity), row_bytes(identity)
 
