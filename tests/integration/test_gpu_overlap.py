@@ -101,7 +101,7 @@ def test_tp_2_attention_matches(tmp_path, monkeypatch, flags, counters):
     monkeypatch.setenv("VLLM_ALLREDUCE_USE_FLASHINFER", "0")
     with Servers(DEVICE) as plain, Servers(DEVICE) as split:
         plain.vllm_serve(model, "--enforce-eager", *FLAGS)
-        where = ["--afd-port", split.afd_port, "--ffn-devices", DEVICE]
+        where = ["--afd-port", split.afd_port, "--device", DEVICE]
         split.start("ffn", [*AFD, "ffn", model, *where])
         hosts = [
             "-tp", 2, "--nnodes", 2, "--master-addr", "127.0.0.1", "--master-port", split.port + 9,
