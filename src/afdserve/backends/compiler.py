@@ -1,5 +1,6 @@
 """Builds our C sources on first use, and keeps the result in the user's cache."""
 
+import contextlib
 import ctypes
 import hashlib
 import os
@@ -16,23 +17,33 @@ class BuildError(AfdError):
     """Its text is the cause alone, for the caller to put in a sentence."""
 
 
+def _writable(folder: Path) -> Path | None:
+    """None for a user with no home, or on a read-only root. Each process then builds its own."""
+    if not folder.is_absolute():
+        return None
+    with contextlib.suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    return folder if os.access(folder, os.W_OK) else None
+
+
 def load(source: Path, flags: Sequence[str], target: Sequence[str] = ()) -> ctypes.CDLL:
     """`source` may include the C files beside it. `target` tells apart the hosts that share a
     cache, if `flags` mean something else on each."""
     command = [*os.environ.get("CC", "cc").split(), *flags]
     sources = [path.read_text() for path in sorted(source.parent.glob("*.c"))]
     key = hashlib.sha256(repr((sources, command, platform.machine(), target)).encode())
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "afdserve"
-    library = folder / f"{source.stem}-{key.hexdigest()[:16]}.so"
+    name = f"{source.stem}-{key.hexdigest()[:16]}.so"
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "afdserve"
     try:
-        if not library.exists():
-            folder.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=folder) as temporary:
-                built = Path(temporary) / library.name
-                command += ["-shared", "-fPIC", str(source), "-lm", "-o", str(built)]
-                subprocess.run(command, check=True, capture_output=True, timeout=120)
-                built.replace(library)
-        return ctypes.CDLL(str(library))
+        if os.path.exists(cache / name):
+            return ctypes.CDLL(str(cache / name))
+        with tempfile.TemporaryDirectory(dir=_writable(cache)) as temporary:
+            built = Path(temporary) / name
+            command += ["-shared", "-fPIC", str(source), "-lm", "-o", str(built)]
+            subprocess.run(command, check=True, capture_output=True, timeout=120)
+            if built.parents[1] == cache:
+                built = built.replace(cache / name)
+            return ctypes.CDLL(str(built))
     except (OSError, subprocess.SubprocessError) as error:
         said = (getattr(error, "stderr", None) or b"").decode(errors="replace")[-500:]
         raise BuildError(said or str(error)) from None

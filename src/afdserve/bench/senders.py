@@ -73,7 +73,8 @@ def _drive(steps: dict[_Sender, float], layers: int, attention_s: float, step_s:
     while any(state.steps_left for state in states):
         log = np.empty((LOG_ROWS, 4))
         count, room = c_int64(len(states)), c_int64(len(log))
-        if not (noted := drive(states, count, log.ctypes, room, ring, c_int64(layers), *times)):
+        noted = drive(states, count, log.ctypes, room, ring, c_int64(layers), *times)
+        if noted < len(log) and any(state.steps_left for state in states):
             raise AfdError(f"The FFN rank gave no answer for {SILENCE_S:g} s. See its log above.")
         logs.append(log[:noted])
     for at, layer, dispatched_at, seen_at in np.concatenate(logs).tolist():

@@ -1,0 +1,27 @@
+"""Building C on first use."""
+
+import pytest
+
+from afdserve.backends.compiler import BuildError, load
+
+
+@pytest.fixture
+def source(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    (path := tmp_path / "one.c").write_text("int number(void) { return NUMBER; }")
+    return path
+
+
+def test_each_set_of_flags_is_built_once(source):
+    assert [load(source, [f"-DNUMBER={x}"]).number() for x in (1, 2, 1)] == [1, 2, 1]
+    assert len(list(source.parent.glob("cache/afdserve/*"))) == 2
+
+
+def test_a_cache_that_cannot_be_written_is_done_without(source):
+    source.with_name("cache").write_text("a file")
+    assert load(source, ["-DNUMBER=3"]).number() == 3
+
+
+def test_a_failure_carries_the_compilers_words(source):
+    with pytest.raises(BuildError, match="NUMBER"):
+        load(source, [])
