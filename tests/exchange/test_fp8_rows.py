@@ -96,13 +96,14 @@ def test_one_rank_that_would_not_quantise_keeps_all_rows_exact_even_if_it_is_rea
         assert not is_quantised(exchange)
 
 
-def test_so_does_a_replica_that_stays_away_and_so_does_the_lossy_payload(monkeypatch):
-    monkeypatch.setattr(shards, "REPLICAS_S", 0.05)
+def test_so_does_a_replica_that_stays_away_and_so_do_two_settings(monkeypatch):
+    monkeypatch.setattr(shards, "REPLICAS_S", 3.5)
     with Fp8Deployment(connector="local") as d:
         d.fp8_ffn(0)
         assert is_quantised(d.attention(0))
-        assert not is_quantised(d.attention(1, ffn_replicas=2))
+        assert not is_quantised(d.attention(1, ffn_replicas=2, afd_process_group_timeout_s=3))
         assert not is_quantised(d.attention(2, connector_extra_config={"network_fp8": True}))
+        assert not is_quantised(d.attention(3, connector_extra_config={"fp8_rows": False}))
 
 
 @pytest.mark.parametrize("connector", ["local", "network"])

@@ -90,8 +90,10 @@ class Connections:
         started = time.monotonic()
         self._links.start_finding()
         self._wait_for_shards(lambda link: link.welcome is not None, started)
-        is_packed = self.config.connector_extra_config.network_fp8
-        fp8_rows = self.backend.quantises_rows and not is_packed and all_take_fp8_rows(self.links)
+        settings, asked_at = self.config.connector_extra_config, time.monotonic()
+        allowed = self.backend.quantises_rows and settings.fp8_rows and not settings.network_fp8
+        fp8_rows = allowed and all_take_fp8_rows(self.links)
+        started += time.monotonic() - asked_at  # That wait is for replicas, which may stay away.
         peers = [(link.end, welcome) for link in self.links if (welcome := link.welcome)]
         self._has_cpu_rank = any(welcome.backend == host().name for _, welcome in peers)
         homes = [end.lane_home(welcome) for end, welcome in peers]

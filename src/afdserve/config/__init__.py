@@ -84,6 +84,7 @@ _CONNECTOR_PARSERS: dict[str, Callable[[Any], Any]] = {
     "network_interface": scalar(str, min_length=1),
     "network_backend": choice("auto", "tcp", "nixl"),
     "network_fp8": scalar(bool),
+    "fp8_rows": scalar(bool),
     "max_lanes": scalar(int, ge=1),
     "max_lane_mib": scalar(int, ge=1),
     "piece_tokens": scalar(int, ge=1, le=MAX_LANE_TOKENS),

@@ -57,6 +57,7 @@ class ConnectorSettings(msgspec.Struct, frozen=True, kw_only=True):
     network_backend: str = "auto"
     piece_tokens: int | None = None
     spare_replicas: int = 4
+    fp8_rows: bool = True
 
 
 class AfdConfig(msgspec.Struct, frozen=True, kw_only=True):

@@ -74,7 +74,7 @@ class FfnEnd(ABC):
             raise Refused(
                 "this server sends its rows in FP8, as its first FFN ranks took them, and this "
                 "rank's kernel does not. Give it their kind of GPU and --moe-backend, or restart "
-                "the server while it is up"
+                "the server with fp8_rows set to false"
             )
         return self._open(message, channel)
 
