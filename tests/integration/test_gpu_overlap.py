@@ -18,12 +18,7 @@ from tests.integration.test_gpu_graphs import FLAGS, workload
 pytestmark = [pytest.mark.engine, pytest.mark.gpu]
 DEVICE = 0
 GRAPHS = ["--compilation-config", json.dumps({"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"})]
-ONE_STREAM = "The halves of a step share one stream"
-
-
-@pytest.fixture(autouse=True)
-def two_streams(monkeypatch):
-    monkeypatch.setenv("AFD_TWO_STREAMS", "1")
+EXPERIMENTAL = "AFD_EXPERIMENTAL_OVERLAP"
 
 
 def assert_workloads_match(label, plain, split):
@@ -34,22 +29,26 @@ def assert_workloads_match(label, plain, split):
 
 
 @pytest.mark.parametrize(
-    ("family", "flags", "transport"),
+    ("family", "flags", "transport", "experimental"),
     [
-        pytest.param(None, GRAPHS, "local", id="graphs"),
-        pytest.param(None, [], "local", id="compiled"),
-        pytest.param("deepseek_v2_lite", GRAPHS, "local", id="mla-and-shared-experts"),
-        pytest.param(None, ["--connector", "collective"], "collective", id="pieces"),
+        pytest.param(None, GRAPHS, "local", "0", id="one-stream"),
+        pytest.param(None, GRAPHS, "local", "1", id="two-streams"),
+        pytest.param(None, [], "local", "1", id="two-streams-compiled"),
+        pytest.param("deepseek_v2_lite", GRAPHS, "local", "1", id="two-streams-mla"),
+        pytest.param(None, ["--connector", "collective"], "collective", "1", id="pieces"),
     ],
 )
-def test_split_graphs_match(checkpoint, tmp_path, family, flags, transport):
+def test_split_graphs_match(
+    checkpoint, tmp_path, monkeypatch, family, flags, transport, experimental
+):
+    monkeypatch.setenv(EXPERIMENTAL, experimental)
     model = checkpoint(family) if family else variants.attentive(tmp_path)
     with Servers(DEVICE) as plain, Servers(DEVICE) as split:
         plain.vllm_serve(model, "--enforce-eager", *FLAGS)
         features.start_split(split, model, *flags, *DBO, *FLAGS)
         assert_workloads_match(f"overlap, {flags}", plain, split)
         split.assert_every_rank_worked(1, 1, transport, "split_steps", "split_graph_steps")
-        assert not split.logged(ONE_STREAM)
+        assert not split.logged("share one stream")
 
 
 def test_split_steps_fill_and_take_over_a_cache_through_nixl(tmp_path, monkeypatch):
@@ -114,4 +113,3 @@ def test_tp_2_attention_matches(tmp_path, monkeypatch, flags, counters):
             split.vllm_serve(model, *hosts, "--node-rank", rank, *own, *flags, *FLAGS)
         assert_workloads_match(f"TP 2, {flags}", plain, split)
         split.assert_every_rank_worked(2, 1, "local", *counters)
-        assert split.logged(ONE_STREAM) == bool(counters)

@@ -2,11 +2,10 @@
 
 import ctypes
 import math
-import os
 
 import torch
 
-from afdserve.errors import ConfigError
+from afdserve.config.switches import is_on
 from afdserve.experts.cpu import matmul
 from afdserve.experts.cpu.matmul import PANEL, Format, Formats, Kernel, scratch
 from afdserve.experts.packing import PackedMatrices, Packing, padded
@@ -51,9 +50,8 @@ class Described(ctypes.Structure):
 
 def arithmetic(kernel: Kernel, dtype: torch.dtype, *packings: Packing) -> Formats:
     """The fastest that keep `dtype`'s precision."""
-    if (exact := os.environ.get(EXACT, "")) not in ("", "0", "1"):
-        raise ConfigError(f"{EXACT} is {exact!r}. Set it to 1 or 0, or unset it.")
-    rounds = dtype != torch.float32 and exact != "1"
+    exact = is_on(EXACT)
+    rounds = dtype != torch.float32 and not exact
     nibbles = all(packing.layout.kind != "fp8" for packing in packings)
     integers = rounds and nibbles and Format.INTEGERS in kernel.formats
     few = Format.INTEGERS if integers else Format.FLOATS

@@ -120,14 +120,14 @@ def _changed(context: ForwardContext, **changes: Any) -> ForwardContext:
 
 def _context_of_half(whole: ForwardContext, tokens: slice, metadata: Any) -> ForwardContext:
     in_pieces = whole.cudagraph_runtime_mode == CUDAGraphMode.PIECEWISE
-    size = tokens.stop - tokens.start
+    own = _HalfBatch(tokens.stop - tokens.start, start=tokens.start, whole=whole.batch_descriptor)
     return _changed(
         whole,
         attn_metadata=metadata,
         slot_mapping={layer: slots[tokens] for layer, slots in whole.slot_mapping.items()},
         is_padding=None if whole.is_padding is None else whole.is_padding[tokens],
         cudagraph_runtime_mode=CUDAGraphMode.PIECEWISE if in_pieces else CUDAGraphMode.NONE,
-        batch_descriptor=_HalfBatch(size, start=tokens.start, whole=whole.batch_descriptor),
+        batch_descriptor=own if in_pieces else whole.batch_descriptor,
         moe_layer_index=0,
     )
 

@@ -5,7 +5,6 @@
 
 import contextlib
 import itertools
-import os
 from collections.abc import Iterator
 from typing import Any, ClassVar, NamedTuple
 
@@ -14,6 +13,7 @@ import torch
 from vllm.compilation.cuda_graph import CUDAGraphWrapper
 from vllm.config import CompilationMode, CUDAGraphMode
 
+from afdserve.config.switches import is_on
 from afdserve.logs import log
 from afdserve.vllm_plugin.attention.micro_batches import SplittingModel
 from afdserve.vllm_plugin.attention.split_metadata import SplitBuilder, choose_cut
@@ -24,7 +24,8 @@ from afdserve.vllm_plugin.devices.accelerator import MOE_OP
 from afdserve.vllm_plugin.seam import Seam
 
 Base: Any = object
-TWO_STREAMS = "AFD_TWO_STREAMS"
+EXPERIMENTAL = "AFD_EXPERIMENTAL_OVERLAP"
+"""Lets a GPU use two streams and split pieces, neither of which has run on one."""
 
 
 class Step(NamedTuple):
@@ -63,8 +64,7 @@ class AttentionRunner(Base):
 
     def _afd_streams(self) -> TwoStreams | None:
         exchange, graphs = self.afd_seam.exchange, self.compilation_config.cudagraph_mode
-        asked = os.environ.get(TWO_STREAMS) == "1"
-        if not (asked and exchange.backend.graphs and graphs.has_full_cudagraphs()):
+        if not (is_on(EXPERIMENTAL) and exchange.backend.graphs and graphs.has_full_cudagraphs()):
             return None
         if cause := needs_one_stream(self.get_model(), self.vllm_config, exchange):
             log.info("The halves of a step share one stream, because of %s.", cause)
@@ -109,8 +109,11 @@ class AttentionRunner(Base):
         cut = padded // each // 2 * each
         if mode == CUDAGraphMode.PIECEWISE:
             # Pieces can take turns only where they end at the experts.
-            usable = MOE_OP in (self.compilation_config.splitting_ops or ())
-            usable = usable and cut < self.max_num_reqs * each
+            usable = (
+                MOE_OP in (self.compilation_config.splitting_ops or ())
+                and cut < self.max_num_reqs * each
+                and (is_on(EXPERIMENTAL) or not self.afd_seam.exchange.backend.graphs)
+            )
         else:
             usable = mode == CUDAGraphMode.FULL
         wanted = padded >= self.parallel_config.dbo_decode_token_threshold
