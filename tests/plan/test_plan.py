@@ -11,6 +11,7 @@ from afdserve.plan.load import Load, furthest_position
 from afdserve.plan.plain import BY_PICK, Plain
 from afdserve.plan.shape import shape_of
 from afdserve.plan.split import Pool, Split
+from afdserve.plan.tuning import DEFAULT_TUNING
 from tests.plan.configs import DEEPSEEK_V3, KINDS, QWEN3_6, QWEN3_30B, SMALL, data, plan_json
 
 EIGHT_BITS = {"quant_method": "gptq", "bits": 8, "group_size": 128}
@@ -66,6 +67,17 @@ def test_uneven_prompts_hold_up_engines_in_lockstep_and_not_async_ones():
     assert load.run(Plain(costs, 1, 8)).rate < 0.6 * 8 * load.run(Plain(costs, 1, 1)).rate
     # The mean position of a token is half the mean prompt, times 1 + spread squared.
     assert furthest_position(1000, 0.5, 256, 1) == pytest.approx(625, rel=0.03)
+
+
+def test_far_ranks_share_a_lanes_matrices_and_fp8_rows_travel_as_they_are():
+    def split(config, ranks):
+        costs = Costs(shape_of(config), GPUS["h100"], 4096, 8, 400)
+        return Split(costs, 1, 16, pool=Pool(costs, ranks, 16, is_far=True))
+
+    assert split(QWEN3_30B, 64).held_bytes(64) == split(QWEN3_30B, 8).held_bytes(64)
+    fp8 = QWEN3_30B | {"quantization_config": {"quant_method": "fp8"}}
+    wide, narrow = (split(x, 8).layer(64).links - DEFAULT_TUNING.relay_s for x in (QWEN3_30B, fp8))
+    assert narrow / wide == pytest.approx((2112 + 4096) / 8192)
 
 
 def test_unlike_cards_are_ranked_by_their_cost(folder, capsys):

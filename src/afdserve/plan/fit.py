@@ -54,12 +54,12 @@ def _attention(row: dict[str, Any]) -> Models:
 
 
 def _experts(row: dict[str, Any]) -> Models:
-    tokens = int(row["tokens"])
+    size = int(row["tokens"]), int(row.get("shards", 1))
     if row["routing"] != "uniform":
         return {}
-    models: Models = {"ours_us": lambda c: c.afd_experts_s(*_shard(c, tokens))}
+    models: Models = {"ours_us": lambda c: c.afd_experts_s(*_shard(c, *size))}
     if row["dtype"] != "fp8":  # vLLM has faster FP8 kernels than the one that the benchmark calls.
-        models["vllm_us"] = lambda c: c.vllm_experts_s(*_shard(c, tokens))
+        models["vllm_us"] = lambda c: c.vllm_experts_s(*_shard(c, *size))
     return models
 
 

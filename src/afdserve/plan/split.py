@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from afdserve.config import EXTRA, GIB, MAX_LANE_TOKENS, ConnectorSettings
-from afdserve.experts import MAX_BATCH_REQUESTS
+from afdserve.experts import MAX_BATCH_REQUESTS, fp8_row_bytes
 from afdserve.plan.costs import Costs, Work
+from afdserve.plan.quantisation import FP8
 from afdserve.plan.server import Server, Step, in_turn, queued
 
 DEFAULTS = ConnectorSettings()
@@ -44,8 +45,11 @@ class Pool:
     def expert_bytes(self) -> float:
         return self.costs.expert_bytes(math.ceil(self.costs.shape.experts / self.ranks))
 
-    def layer(self, tokens: float, requests: int, far_rate: float) -> Layer:
-        """For `requests` that come together with `tokens` in all."""
+    def layer(self, tokens: float, requests: int, far_rate: float, out: float = 1) -> Layer:
+        """For `requests` that come together with `tokens` in all.
+
+        `out` is the size of a row over that of its answer.
+        """
         costs, tuning, shards = self.costs, self.costs.tuning, self.ranks
         batches = math.ceil(max(tokens / MAX_LANE_TOKENS, requests / MAX_BATCH_REQUESTS))
         busiest, each = costs.busiest(shards), tokens / batches
@@ -55,9 +59,10 @@ class Pool:
         needed = costs.row_bytes(tokens) * costs.share_needing(shards / min(busiest, shards))
         if self.is_far:
             from_one = costs.row_bytes(tokens / requests) * costs.share_needing(shards) * shards
-            links = tuning.relay_s + 2 * max(needed, from_one) / min(far_rate, costs.far_rate)
-        else:  # The rank's own kernels copy every row, and write the answers back.
-            gpu += (costs.row_bytes(tokens) + needed) / costs.near_rate
+            links = (1 + out) * max(needed, from_one) / min(far_rate, costs.far_rate)
+            links += tuning.relay_s
+        else:  # The rank's own kernels copy its rows, and write the answers back.
+            gpu += (1 + out) * needed / costs.near_rate
         return Layer(gpu, requests * tuning.request_s, links)
 
 
@@ -77,8 +82,20 @@ class Split(Server):
 
     @property
     def _matrices(self) -> int:
-        """In a lane: the request's, and a slot for each FFN rank that it may come to know."""
-        return 1 + self.pool.ranks + DEFAULTS.spare_replicas * self.pool.is_far
+        """In the largest lane: the request's, and the answers'. Far ranks share top-k of those."""
+        pool = self.pool
+        if not pool.is_far:
+            return 1 + pool.ranks
+        near = -pool.senders % self.costs.gpus_per_host
+        return 1 + min(pool.ranks, near + self.costs.shape.top_k) + DEFAULTS.spare_replicas
+
+    @property
+    def _out(self) -> float:
+        """Dispatch quantises the rows where our FP8 kernel would."""
+        shape, cards = self.costs.shape, (self.costs.gpu, self.pool.costs.gpu)
+        if shape.expert_format == FP8.name and all(card.has_own_kernels for card in cards):
+            return fp8_row_bytes(shape.row_width) / self.costs.row_bytes(1)
+        return 1
 
     def _lane_bytes(self, lane_tokens: int) -> tuple[float, float]:
         """On an attention rank, and on an FFN rank, which has a copy of each far lane."""
@@ -106,7 +123,8 @@ class Split(Server):
     def layer(self, tokens: float) -> Layer:
         """For one half of a step: of all engines, or in async mode of one."""
         merged = self.in_lockstep
-        return self.pool.layer(tokens * merged / self.halves, merged * self.tp, self.costs.far_rate)
+        tokens *= merged / self.halves
+        return self.pool.layer(tokens, merged * self.tp, self.costs.far_rate, self._out)
 
     def on_gpus(self, slowest: Work, tokens: float) -> Step:
         halves, layers, layer = self.halves, self.costs.shape.expert_layers, self.layer(tokens)
