@@ -17,7 +17,7 @@ from afdserve.exchange.control.lane_messages import LaneMessage
 from afdserve.experts.manifest import Manifest
 from afdserve.placement import PLACE_BITS
 
-PROTOCOL_VERSION = 3
+PROTOCOL_VERSION = 4
 SERVER_ID = "AFD_SERVER_ID"
 """A front end sets this for its engines, to tell its own attention ranks from other servers'."""
 MAX_LAYERS = 512
