@@ -1,9 +1,6 @@
 """Which loop an FFN rank runs."""
 
-import os
-
 from afdserve.backends.compiler import BuildError
-from afdserve.errors import ConfigError
 from afdserve.exchange.lane.remote import RankContext
 from afdserve.ffn.compiled import CompiledLoop
 from afdserve.ffn.executor import Executor
@@ -13,12 +10,6 @@ from afdserve.ffn.scheduler import Policy
 from afdserve.logs import log
 
 PLAIN = "AFD_PLAIN_LOOP"
-
-
-def wants_plain_loop() -> bool:
-    if (given := os.environ.get(PLAIN, "")) not in ("", "0", "1"):
-        raise ConfigError(f"{PLAIN} is {given!r}. Set it to 1 or 0, or unset it.")
-    return given == "1"
 
 
 def open_loop(executor: Executor, policy: Policy, context: RankContext, *, plain: bool) -> Loop:

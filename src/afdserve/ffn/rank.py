@@ -13,6 +13,7 @@ import torch
 from afdserve.backends import backend_of
 from afdserve.backends.base import Backend
 from afdserve.config import AfdConfig
+from afdserve.config.switches import is_on
 from afdserve.errors import AfdError, report
 from afdserve.exchange.control.channel import Channel
 from afdserve.exchange.control.fields import printable
@@ -22,7 +23,7 @@ from afdserve.exchange.lane.doorbell import Doorbell
 from afdserve.exchange.lane.remote import RankContext
 from afdserve.ffn.attachments import Attachments
 from afdserve.ffn.callers import Callers
-from afdserve.ffn.choice import open_loop, wants_plain_loop
+from afdserve.ffn.choice import PLAIN, open_loop
 from afdserve.ffn.counters import WaitCounters, WorkCounters
 from afdserve.ffn.executor import MAX_BATCH_TOKENS, Executor
 from afdserve.ffn.lifeline import Lifeline
@@ -53,7 +54,7 @@ class FfnRank:
         self.shards = config.num_ffn_ranks or 1
         self.shard = shard_of_rank(rank, self.shards)
         self.mode = "async" if config.async_mode else "sync"
-        self._plain = wants_plain_loop()
+        self._plain = is_on(PLAIN)
         self.identity: Identity | None = None
         self._serving: tuple[Loop, Attachments] | None = None
         self._backend_name = self._device_id = ""
