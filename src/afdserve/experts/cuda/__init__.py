@@ -1,4 +1,4 @@
-"""Expert kernels for NVIDIA GPUs, in Triton. What they do not cover runs on vLLM's."""
+"""Expert kernels for NVIDIA GPUs, in Triton and CUDA C++. What they lack runs on vLLM's."""
 
 from afdserve.experts.cuda.fused import FusedExperts
 

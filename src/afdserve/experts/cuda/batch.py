@@ -13,6 +13,7 @@ import triton.language as tl
 from afdserve.backends import backend_of
 from afdserve.backends.cuda.early_launch import after_previous
 from afdserve.experts import MAX_BATCH_REQUESTS, fp8_row_bytes
+from afdserve.experts.cuda.tiles import LARGE_TILE
 
 # The table has a row for each request. FIRST is the pick that names this shard's first expert.
 START, STOP, HIDDEN, PICKS, WEIGHTS, ANSWER, FLAGS, FIRST = map(tl.constexpr, range(8))
@@ -37,12 +38,14 @@ ANSWER_COLUMNS = tl.constexpr(1024)
 
 @triton.jit(do_not_specialize=["tokens"])
 def _route(  # type: ignore[no-untyped-def]
-    table, records, ids, weights, counts, picks, tokens,
+    table, records, ids, weights, counts, picks, progress, tokens,
     COUNT: tl.constexpr, K: tl.constexpr, ROW_BYTES: tl.constexpr, CAPACITY: tl.constexpr,
-    FP8_ROW_BYTES: tl.constexpr, BLOCK_K: tl.constexpr, EARLY: tl.constexpr,
+    FP8_ROW_BYTES: tl.constexpr, PROGRESS: tl.constexpr, BLOCK_K: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     """Routing is in host memory, so it is read for many tokens at once, in few transactions."""
     after_previous(EARLY)
+    if tl.program_id(0) == 0:
+        tl.store(progress + tl.arange(0, PROGRESS), 0)
     token = tl.program_id(0) * ROUTING_TOKENS + tl.arange(0, ROUTING_TOKENS)[:, None]
     rows, k = tl.arange(0, ROWS)[None, :] * COLUMNS, tl.arange(0, BLOCK_K)[None, :]
     later = token < tl.load(table + rows + STOP).to(tl.int32)
@@ -140,6 +143,9 @@ class Batch:
             self.weights = torch.zeros(capacity, top_k, dtype=torch.float32)
             self.counts = torch.zeros(experts, COUNT_STRIDE.value, dtype=torch.int32)
             self.picks = torch.zeros(experts, capacity, dtype=torch.int32)
+            tiles = experts + capacity * top_k // LARGE_TILE
+            self.progress = torch.zeros(triton.next_power_of_2(1 + tiles), dtype=torch.int32)
+            """For `fused_large`: its count of items, and one for each tile. `route` clears them."""
             self.load = torch.zeros(experts, dtype=torch.int64)
             """The picks of each expert, over all batches."""
 
@@ -161,9 +167,10 @@ class Batch:
     def route(self, tokens: int) -> None:
         """Fill `records`, `ids` and `weights` (see `ExpertLayer`), and each expert's `picks`."""
         _route[(triton.cdiv(tokens, ROUTING_TOKENS.value),)](
-            self.table, self.records, self.ids, self.weights, self.counts, self.picks, tokens,
-            self.experts, self.top_k, self.hidden[0].nbytes, self.capacity,
-            fp8_row_bytes(self.hidden_size), triton.next_power_of_2(self.top_k), **self.early,
+            self.table, self.records, self.ids, self.weights, self.counts, self.picks,
+            self.progress, tokens, self.experts, self.top_k, self.hidden[0].nbytes, self.capacity,
+            fp8_row_bytes(self.hidden_size), len(self.progress),
+            triton.next_power_of_2(self.top_k), **self.early,
         )  # fmt: skip
 
     def gather(self, tokens: int, *, only_far: bool) -> None:

@@ -1,9 +1,4 @@
-"""SiLU-gated experts on a Hopper GPU, in bfloat16, float16 or block FP8.
-
-Two grouped products do the work: one reads rows where they lie and applies the activation, and
-the other projects back. The weights are the left operand, because the tensor cores want
-64 rows there and accept 16 columns, and an expert often has only a few tokens.
-"""
+"""SiLU-gated experts on a Hopper GPU, in bfloat16, float16 or block FP8."""
 
 import functools
 import math
@@ -12,20 +7,17 @@ from typing import Self
 
 import torch
 import triton
-import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from afdserve.backends import backend_of
 from afdserve.backends.cuda import HOPPER
-from afdserve.backends.cuda.early_launch import after_previous
 from afdserve.config import MAX_LANE_TOKENS
 from afdserve.experts import FP8_BLOCK
 from afdserve.experts.bank import ExpertBank
-from afdserve.experts.cuda.batch import COUNT_STRIDE, FIELDS, ROW_AT, WRITTEN, Batch
-from afdserve.experts.cuda.fused_rows import FP8, GROUP, quantise_activations, quantise_rows
+from afdserve.experts.cuda import fused_large, fused_small
+from afdserve.experts.cuda.batch import Batch
+from afdserve.experts.cuda.fused_rows import FP8, GROUP, Rows, quantise_rows
 from afdserve.experts.cuda.tiles import FP8 as FP8_TILES
-from afdserve.experts.cuda.tiles import WIDE, Tile, choose_tiles
+from afdserve.experts.cuda.tiles import LARGE_FP8, LARGE_WIDE, WIDE, choose_tiles
 from afdserve.experts.formats import BlockFp8, ExpertFormat, Unquantised
 from afdserve.experts.reference import ExpertWeights
 
@@ -36,115 +28,19 @@ FORMATS: dict[type[ExpertFormat], tuple[tuple[torch.dtype, ...], int]] = {
 """For each, the weights' dtypes, and what their widths must be multiples of."""
 
 
-@triton.jit
-def _find(keys, work, COLUMN_TILES: tl.constexpr, PICKS: tl.constexpr):  # type: ignore[no-untyped-def]
-    """A work item's expert, that expert's count, and the item's tile of picks and of columns.
-
-    Items that read the same weights are neighbours, so all but the first find them in the cache.
-    """
-    key = tl.min(tl.where((keys >> 32) > work, keys, 1 << 62))
-    expert, count = (key >> 16 & 0xFFFF).to(tl.int32), (key & 0xFFFF).to(tl.int32)
-    tiles = tl.cdiv(count, PICKS)
-    item = work - (key >> 32).to(tl.int32) + tiles * COLUMN_TILES
-    return expert, count, item % tiles, item // tiles
-
-
-@triton.jit
-def _multiply_tile(  # type: ignore[no-untyped-def]
-    matrices, matrix_scales, x, x_scales, out, picks, records, expert, tile, count,
-    N: tl.constexpr, DEPTH: tl.constexpr, K: tl.constexpr, UP: tl.constexpr,
-    PICKS: tl.constexpr, LINES: tl.constexpr, STEP: tl.constexpr, STAGES: tl.constexpr,
-    KEEP: tl.constexpr,
-):  # fmt: skip
-    """One tile of an expert's lines, times the rows of the first `count` of `picks`."""
-    real = tl.arange(0, PICKS) < count
-    pick = tl.load(picks + tl.arange(0, PICKS), real, other=0)
-    row = pick // K if UP else pick
-    if UP and x_scales is None:
-        rows = tl.multiple_of(tl.load(records + row * FIELDS + ROW_AT).to(x.dtype), 16)
-    else:
-        rows = x + row * DEPTH
-    right = rows[:, None] + tl.arange(0, STEP)[None, :]
-    column = tile * (LINES // 2 if UP else LINES)
-
-    product = tl.zeros([LINES, PICKS], tl.float32)
-    for at in tl.range(0, DEPTH // STEP, num_stages=STAGES):
-        block = matrices.load([expert * N + tile * LINES, at * STEP])
-        values = tl.load(right + at * STEP, real[:, None], other=0.0).T
-        if x_scales is None:
-            product = tl.dot(block, values, product)
-        else:
-            groups: tl.constexpr = DEPTH // GROUP
-            row_scale = tl.load(x_scales + row * groups + at)[None, :]
-            scale_at = matrix_scales + (expert * N + column) // GROUP * groups + at
-            scale = row_scale * tl.load(scale_at)
-            if UP:
-                other = row_scale * tl.load(scale_at + N // 2 // GROUP * groups)
-                scale = tl.where(tl.arange(0, LINES)[:, None] // 8 % 2 == 0, scale, other)
-            product += tl.dot(block, values) * scale
-
-    if UP:
-        paired = product.reshape(LINES // 16, 2, 8, PICKS).permute(0, 2, 3, 1)
-        gate, up = paired.reshape(LINES // 2, PICKS, 2).split()
-        result = gate * tl.sigmoid(gate) * up
-        target = out + pick[None, :] * (N // 2) + column + tl.arange(0, LINES // 2)[:, None]
-    else:
-        result = product
-        target = out + pick[None, :] * N + column + tl.arange(0, LINES)[:, None]
-    tl.store(target, result.to(out.dtype.element_ty), real[None, :], eviction_policy=KEEP)
-
-
-@triton.jit
-def _multiply(  # type: ignore[no-untyped-def]
-    matrices, matrix_scales, x, x_scales, out, counts, picks, records,
-    COUNT: tl.constexpr, N: tl.constexpr, DEPTH: tl.constexpr, K: tl.constexpr,
-    CAPACITY: tl.constexpr, BLOCK_E: tl.constexpr, UP: tl.constexpr,
-    PICKS: tl.constexpr, FEW: tl.constexpr, LINES: tl.constexpr, STEP: tl.constexpr,
-    STAGES: tl.constexpr, KEEP: tl.constexpr, EARLY: tl.constexpr,
-):  # fmt: skip
-    """out[pick] = matrices[expert] @ the pick's row, for `matrices` of [COUNT * N, DEPTH]."""
-    experts = tl.arange(0, BLOCK_E)
-    counted = tl.load(counts + experts * COUNT_STRIDE, experts < COUNT, other=0)
-    counted = tl.minimum(counted, CAPACITY)
-    ends = tl.cumsum(tl.cdiv(counted, PICKS)) * (N // LINES)
-    keys, total = ends.to(tl.int64) << 32 | (experts << 16 | counted), tl.max(ends)
-
-    # In 16 bits the second product follows the first directly. It then starts on experts that
-    # the first has finished, so that the memory stays busy between the two.
-    overlaps: tl.constexpr = EARLY and x_scales is None
-    if overlaps and not UP:
-        gdc_launch_dependents()
-    else:
-        after_previous(EARLY)
-
-    for work in range(tl.program_id(0), total, tl.num_programs(0)):
-        expert, count, pick_tile, tile = _find(keys, work, N // LINES, PICKS)
-        written = counts + expert * COUNT_STRIDE + WRITTEN
-        if overlaps and not UP:  # noqa: SIM102  (the first test is made while compiling)
-            if tl.atomic_add(written, 0, sem="acquire") < count * DEPTH:
-                gdc_wait()
-        own, left = picks + expert * CAPACITY + pick_tile * PICKS, count - pick_tile * PICKS
-        if FEW < PICKS and left <= FEW:
-            _multiply_tile(
-                matrices, matrix_scales, x, x_scales, out, own, records, expert, tile, left,
-                N, DEPTH, K, UP, FEW, LINES, STEP, STAGES, KEEP,
-            )  # fmt: skip
-        else:
-            _multiply_tile(
-                matrices, matrix_scales, x, x_scales, out, own, records, expert, tile, left,
-                N, DEPTH, K, UP, PICKS, LINES, STEP, STAGES, KEEP,
-            )  # fmt: skip
-        if overlaps and UP:
-            tl.debug_barrier()
-            tl.atomic_add(written, tl.minimum(left, PICKS) * (LINES // 2), sem="release")
-
-
 @functools.cache
 def _shared_batch(
     experts: int, hidden_size: int, top_k: int, dtype: torch.dtype, device: torch.device
 ) -> Batch:
     """For calls that come through no executor."""
     return Batch(experts, hidden_size, top_k, dtype, MAX_LANE_TOKENS, device)
+
+
+def _scratch_rows(batch: Batch, name: str, fp8: bool, *shape: int) -> Rows:
+    if not fp8:
+        return batch.scratch(name, batch.dtype, *shape), None
+    groups = math.prod(shape) // GROUP.value
+    return batch.scratch(name, FP8, *shape), batch.scratch(name, torch.float32, groups)
 
 
 class FusedExperts(ExpertBank):
@@ -156,7 +52,6 @@ class FusedExperts(ExpertBank):
         Gate and up then alternate in eights, which puts each pair of results in one thread.
         """
         self._layer, self._total = layer, total
-        self._scales = layer.format.scales if isinstance(layer.format, BlockFp8) else (None, None)
         self.takes_fp8_rows = layer.up.dtype == FP8
         for matrix in layer.up.view(torch.uint8):
             matrix.copy_(matrix.view(2, -1, 8 * matrix.shape[1]).transpose(0, 1).reshape_as(matrix))
@@ -202,20 +97,14 @@ class FusedExperts(ExpertBank):
 
     def serve(self, batch: Batch, tokens: int) -> None:
         layer, top_k = self._layer, batch.top_k
-        count, size, width = layer.down.shape
-        fp8 = layer.up.dtype == FP8
-        up, down = choose_tiles(tokens * top_k / self._total, FP8_TILES if fp8 else WIDE)
-        active = batch.scratch("active", batch.dtype, top_k, width)
+        _, size, width = layer.down.shape
+        fp8, picks = layer.up.dtype == FP8, tokens * top_k / self._total
+        active = _scratch_rows(batch, "active", fp8, top_k, width)
         parts = batch.scratch("parts", batch.dtype, top_k, size)
 
-        def narrow(name: str, *shape: int) -> tuple[torch.Tensor, torch.Tensor]:
-            groups = math.prod(shape) // GROUP.value
-            return batch.scratch(name, FP8, *shape), batch.scratch(name, torch.float32, groups)
-
         batch.route(tokens)
-        x: tuple[torch.Tensor, torch.Tensor | None]
         if fp8:
-            x, groups = narrow("rows", size), size // GROUP.value
+            x, groups = _scratch_rows(batch, "rows", fp8, size), size // GROUP.value
             quantise_rows[(tokens,)](
                 batch.records, batch.hidden, *x, groups, triton.next_power_of_2(groups),
                 **batch.early,
@@ -223,34 +112,10 @@ class FusedExperts(ExpertBank):
         else:
             x = batch.hidden, None
             batch.gather(tokens, only_far=True)
-        self._multiply(batch, tokens, up, layer.up, self._scales[0], x, active)
-        x = active, None
-        if fp8:
-            x, groups = narrow("active", top_k, width), width // GROUP.value
-            quantise_activations[(triton.cdiv(tokens * top_k * groups, 32),)](
-                active, batch.ids, *x, tokens * top_k, count, groups, 32, **batch.early
-            )
-        self._multiply(batch, tokens, down, layer.down, self._scales[1], x, parts)
-        batch.answer(parts[:tokens])
 
-    def _multiply(
-        self,
-        batch: Batch,
-        tokens: int,
-        tile: Tile,
-        matrices: torch.Tensor,
-        scales: torch.Tensor | None,
-        x: tuple[torch.Tensor, torch.Tensor | None],
-        out: torch.Tensor,
-    ) -> None:
-        count, height, depth = matrices.shape
-        lines, step = math.gcd(tile.lines, height), math.gcd(tile.step, depth)
-        picks, up = tokens * batch.top_k, matrices is self._layer.up
-        items = min(picks, count + picks // tile.picks) * (height // lines)
-        described = TensorDescriptor.from_tensor(matrices.view(-1, depth), [lines, step])
-        _multiply[(min(items, tile.waves * backend_of(batch.device).multiprocessors or items),)](
-            described, scales, *x, out, batch.counts, batch.picks, batch.records,
-            count, height, depth, batch.top_k, batch.capacity, triton.next_power_of_2(count), up,
-            tile.picks, tile.few, lines, step, tile.stages, "evict_last" if tile.keep else "",
-            num_warps=tile.warps, num_stages=tile.stages, **batch.early,
-        )  # fmt: skip
+        if picks > (LARGE_FP8 if fp8 else LARGE_WIDE) and fused_large.fits(layer):
+            fused_large.multiply(batch, layer, x, active, parts)
+        else:
+            tiles = choose_tiles(picks, FP8_TILES if fp8 else WIDE)
+            fused_small.multiply(batch, layer, x, active, parts, tokens, tiles)
+        batch.answer(parts[:tokens])

@@ -11,10 +11,18 @@ import triton.language as tl
 from afdserve.backends.cuda.early_launch import after_previous
 from afdserve.experts import FP8_BLOCK
 from afdserve.experts.cuda.batch import FIELDS, IS_QUANTISED, ROW_AT, ROW_FLAGS
+from afdserve.experts.formats import BlockFp8
+from afdserve.experts.reference import ExpertWeights
 
 FP8 = torch.float8_e4m3fn
 FP8_MAX = tl.constexpr(448.0)
 GROUP = tl.constexpr(FP8_BLOCK)
+Rows = tuple[torch.Tensor, torch.Tensor | None]
+"""Values side by side, and their scales if they are FP8."""
+
+
+def weight_scales(layer: ExpertWeights) -> tuple[torch.Tensor | None, torch.Tensor | None]:
+    return layer.format.scales if isinstance(layer.format, BlockFp8) else (None, None)
 
 
 @triton.jit

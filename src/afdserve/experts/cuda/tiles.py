@@ -42,6 +42,10 @@ FP8 = {
     64: (Tile(64, 32, 128, 128, 4, 4, keep=True), Tile(64, 32, 128, 128, 4, 4, waves=4)),
     inf: (Tile(64, 32, 128, 128, 4, 4), Tile(64, 16, 128, 128, 4, 4, waves=2)),
 }
+LARGE_WIDE, LARGE_FP8 = 128, 7
+"""With more picks an expert, `fused_large` takes over. At 128 in 16 bits, wide experts lost."""
+LARGE_TILE = 288
+"""The most picks of an expert that it multiplies at once."""
 # Not searched. Each weight is unpacked once for each tile of picks, so those are large early.
 PACKED = {
     8: _both(Tile(16, 16, 64, 128, 4, 3, keep=True)),
