@@ -32,7 +32,10 @@ def bench(tmp_path, capfd, monkeypatch):
         kind, *flags = line.split()
         return cli.main(["bench", kind, str(tmp_path), *flags]), *capfd.readouterr()
 
-    return run
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # Beside other tests, a team would spend its time spinning.
+    yield run
+    torch.set_num_threads(threads)
 
 
 def test_experts_writes_a_profile_that_reads_back(bench, tmp_path):

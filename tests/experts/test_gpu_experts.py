@@ -40,7 +40,7 @@ def test_large_batches_get_their_own_sums(dtype, hidden, width):
         check(dtype, (bound - 9, 9), bound, hidden, width)
 
 
-@pytest.mark.parametrize("fp8", [False, True])
+@pytest.mark.parametrize("fp8", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_the_large_kernel_fits_in_registers_at_the_shape_it_was_tuned_for(fp8, monkeypatch):
     monkeypatch.setenv("CUDA_CACHE_DISABLE", "1")  # What comes from the cache has no report.
     _, report = build(Sizes(128, 2048, 768, 8, 4096, fp8), torch.bfloat16)
@@ -48,6 +48,7 @@ def test_the_large_kernel_fits_in_registers_at_the_shape_it_was_tuned_for(fp8, m
     assert "Performance Loss" not in report
 
 
+@pytest.mark.slow
 def test_the_large_kernel_fits_in_shared_memory_with_the_most_experts_and_the_longest_ring():
     code, _ = build(Sizes(MAX_EXPERTS, 256, 128, 8, 8192, fp8=True), torch.float16)
     assert b"large_experts" in code
