@@ -102,20 +102,26 @@ def test_resident_experts_beat_vllms_offload_and_need_the_hosts_memory(folder, c
     assert plan_json(capsys, folder(QWEN3_30B), f"{line} --host-gib 16")["afd"] == []
 
 
-def test_a_prompt_gets_no_overlap_where_steps_are_cut_only_between_requests(folder, capsys):
-    for phase, overlaps in (("decode", {False, True}), ("prefill", {False})):
-        result = plan_json(capsys, folder(SMALL | KINDS["sparse"]), f"--gpus 4 --phase {phase}")
-        assert {x["dbo"] for x in result["afd"]} == overlaps
+@pytest.mark.parametrize(
+    ("phase", "older_vllm", "overlaps"),
+    [("decode", True, {False, True}), ("decode", False, {False}), ("prefill", True, {False})],
+)
+def test_overlap_where_steps_are_cut_only_between_requests(
+    folder, capsys, monkeypatch, phase, older_vllm, overlaps
+):
+    monkeypatch.setattr("afdserve.plan.search.has_runner_v1", lambda: older_vllm)
+    result = plan_json(capsys, folder(SMALL | KINDS["sparse"]), f"--gpus 4 --phase {phase}")
+    assert {x["dbo"] for x in result["afd"]} == overlaps
 
 
 def test_json_is_versioned_ranked_and_the_same_however_the_file_was_saved(plan):
-    status, text = plan(QWEN3_6, "--gpus 16 --json")
+    status, text = plan(QWEN3_30B, "--gpus 16 --json")
     result = json.loads(text)
     rates = [layout["tokens_per_gpu_s"] for layout in result["afd"]]
     assert (status, result["version"], result["projected"]) == (0, 1, True)
     assert rates == sorted(rates, reverse=True) and {x["dbo"] for x in result["afd"]} == {0, 1}
     for encoding in ("utf-8-sig", "utf-16"):
-        assert plan(QWEN3_6, "--gpus 16 --json", encoding)[1] == text
+        assert plan(QWEN3_30B, "--gpus 16 --json", encoding)[1] == text
 
 
 def test_the_models_sizes_are_printed_even_when_nothing_fits(plan):

@@ -115,7 +115,7 @@ def _layout_notes(args: Namespace, plan: Plan, layout: Layout, hosts: int) -> It
     if isinstance(server, Split) and server.pool.is_far:
         yield "Set AFD_TOKEN to one secret on every host. The plan assumes RDMA between them."
     if layout.ffn and layout.dbo:
-        yield "Overlap in CUDA graphs needs vLLM 0.26.0. docs/versions.md says where it has run."
+        yield "On a GPU, overlap has run only with vLLM 0.26.0. docs/versions.md has its limits."
     if "deepep" in layout.flags:
         yield "vLLM needs DeepEP installed for this layout."
     if layout.host_gib and plan.is_afd and args.hit_rate is None:

@@ -14,6 +14,7 @@ from afdserve.plan.phases import apart, on_one_pool
 from afdserve.plan.plain import plain_servers
 from afdserve.plan.server import Server
 from afdserve.plan.split import Pool, Split
+from afdserve.vllm_plugin.compat import has_runner_v1
 
 TP_SIZES = (1, 2, 4, 8)
 MOST_GPUS_WITH_HOST_MEMORY = 2
@@ -81,7 +82,8 @@ class Search(NamedTuple):
     def _on_pool(self, pool: Pool) -> Iterator[Plan]:
         costs, load, shape = self.costs, self.load, self.costs.shape
         is_cut_between_requests = shape.state_bytes or any(x.most_read for x in shape.all_caches)
-        may_overlap = load.phase == DECODE or not is_cut_between_requests
+        # The newer GPU runner cannot split such a model's steps at all.
+        may_overlap = not is_cut_between_requests or (load.phase == DECODE and has_runner_v1())
         for tp in self._tp_sizes(costs, pool.senders):
             for dbo in (False, True)[: 1 + may_overlap]:
                 whole = Split(costs, tp, pool.senders // tp, dbo, pool=pool)
