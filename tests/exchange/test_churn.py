@@ -19,6 +19,7 @@ import pytest
 import torch
 
 from afdserve.errors import AfdError
+from afdserve.exchange.transports.collective.ffn_end import PATIENCE
 from tests import toy
 from tests.toy import Deployment, assert_answers, eventually
 
@@ -26,6 +27,8 @@ GUESTS, WARM_UP, AT_ONCE = 200, 16, 4
 FAULTS = ("killed", "stopped", "frozen, then killed", "frozen, then stopped")
 MEMORY_SLACK = 8 << 20
 """Python's and malloc's arenas settle, but never to the byte."""
+SETTLED_S = 6 * PATIENCE.total_seconds()
+"""Longer than Gloo holds a thread for a guest that died in mid-meeting."""
 FORKS = multiprocessing.get_context("forkserver")
 REAPING = threading.Lock()
 """Starting a process also collects the others' statuses, which can be read only once."""
@@ -124,10 +127,10 @@ def test_200_tenants_come_and_go_and_leave_no_trace(connector):
             eventually(lambda: steps)
             first = Usage.of(process)
             churn(range(GUESTS, GUESTS + WARM_UP))
-            eventually(lambda: Usage.of(process) == first, 90)
+            eventually(lambda: Usage.of(process) == first, SETTLED_S)
             before = process.memory_info().rss
             faults = churn(range(GUESTS))
-            eventually(lambda: Usage.of(process) == first, 90)
+            eventually(lambda: Usage.of(process) == first, SETTLED_S)
             grown = process.memory_info().rss - before
         print(f"churn: {dict(faults)}; {first}; {grown / 2**20:+.1f} MiB")
         print(f"churn: {len(steps)} steady steps, the longest {max(steps) * 1e3:.0f} ms")

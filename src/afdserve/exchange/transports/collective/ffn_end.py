@@ -29,7 +29,8 @@ from afdserve.exchange.transports.collective.groups import Pair
 from afdserve.exchange.transports.collective.packet import Buffers
 
 PATIENCE = datetime.timedelta(seconds=30)
-"""For a peer that has said it is meeting, or sending."""
+"""For a peer that has said it is meeting, or sending. Gloo waits five times as long for one that
+gave its address and never connects, and nothing can end that wait."""
 
 
 class ReceivedLane(AnnouncedLane):
