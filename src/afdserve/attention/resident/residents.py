@@ -81,14 +81,12 @@ def _seconds_to_fetch(layers: list[ExpertWeights], backend: Backend) -> float:
     return min(backend.seconds_between(*span) for span in spans) / count
 
 
-def _usual(layers: list[ExpertWeights]) -> list[ExpertWeights]:
-    return max((layers[run] for run in runs_of(layers)), key=len)
-
-
-def _pin(source: ExpertSource, backend: Backend) -> tuple[list[ExpertWeights], float]:
-    """The layers at the device's addresses, and the time to fetch an expert."""
+def _pin(
+    source: ExpertSource, timed: list[ExpertWeights], backend: Backend
+) -> tuple[list[ExpertWeights], float]:
+    """The layers at the device's addresses, and the time to fetch an expert of the `timed` ones."""
     try:
-        return source.copy.layers(backend), _seconds_to_fetch(_usual(source.copy.layers()), backend)
+        return source.copy.layers(backend), _seconds_to_fetch(timed, backend)
     except AfdError as error:
         log.warning(
             "The experts in host memory cannot be pinned (%s), so the resident ones never change. "
@@ -100,8 +98,9 @@ def _pin(source: ExpertSource, backend: Backend) -> tuple[list[ExpertWeights], f
 class Residents:
     def __init__(self, source: ExpertSource, slots: int, context: LaneContext) -> None:
         layers, owners, backend = source.copy.layers(), context.owners, context.backend
-        self.source, self._size = source, expert_bytes(_usual(layers)[0])
-        mapped, self._fetch_s = _pin(source, backend)
+        usual = max((layers[run] for run in runs_of(layers)), key=len)
+        self.source, self._size = source, expert_bytes(usual[0])
+        mapped, self._fetch_s = _pin(source, usual, backend)
         # Each tensor-parallel rank has a link of its own, but they share the cores.
         self._sharers = owners.shape[1] / len(own_experts(owners))
         self._timed = source.shared
