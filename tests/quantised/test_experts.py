@@ -1,6 +1,7 @@
 """From a checkpoint, through vLLM's own expert loader, to a shard's packed bank."""
 
 import contextlib
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 from unittest import mock
 
@@ -11,9 +12,10 @@ from vllm.config import VllmConfig, set_current_vllm_config
 
 from afdserve.errors import ConfigError
 from afdserve.experts.formats import DOWN, UP
+from afdserve.experts.packing import PackedMatrices
 from afdserve.vllm_plugin import plain_experts
 from afdserve.vllm_plugin.ffn.shard import ShardExperts
-from afdserve.vllm_plugin.quantised import matrices
+from afdserve.vllm_plugin.quantised import matrices, stacks
 from afdserve.vllm_plugin.quantised.checkpoint import Checkpoint
 from afdserve.vllm_plugin.quantised.model_config import HIDDEN
 from afdserve.vllm_plugin.quantised.scheme import Scheme
@@ -85,6 +87,20 @@ def test_a_shard_reads_only_its_own_experts_and_keeps_them_packed(tmp_path, layo
     assert {int(name[0]) for name in names if "bias" not in name} == set(HELD)
     assert_holds(weights, projections)
     assert weights.format.layouts and size == sum(x.nbytes for x in weights.tensors().values())
+
+
+@pytest.mark.parametrize("in_hand", [1, 1 << 26])
+def test_threads_share_the_experts_and_leave_torch_as_it_was(tmp_path, monkeypatch, in_hand):
+    monkeypatch.setattr(stacks, "WEIGHTS_IN_HAND", in_hand)
+    (writer, settings), threads = LAYOUTS["awq"], torch.get_num_threads()
+    projections, put, seen = written(writer), PackedMatrices.put, set()
+    monkeypatch.setattr(
+        PackedMatrices, "put", lambda *x: (seen.add(torch.get_num_threads()), put(*x))
+    )
+    assert_holds(loaded(tmp_path, projections, settings)[0], projections)
+    assert seen == {threads if in_hand == 1 else 1}
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(torch.get_num_threads).result() == torch.get_num_threads() == threads
 
 
 def test_a_layer_that_was_left_unquantised_stays_as_narrow_as_it_is_stored(tmp_path):

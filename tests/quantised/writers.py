@@ -12,6 +12,7 @@ from compressed_tensors.quantization.lifecycle.forward import dequantize, quanti
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from vllm.model_executor.layers.quantization.utils import quant_utils
 from vllm.model_executor.layers.quantization.utils.nvfp4_emulation_utils import dequantize_to_dtype
+from vllm.platforms import current_platform
 
 FP8 = torch.float8_e4m3fn
 FP8_MAX, FP4_MAX = 448, 6
@@ -126,13 +127,9 @@ def compressed_nvfp4(weight):
     tensors = {"weight": weight, "weight_scale": scales, "weight_global_scale": divisor}
     settings = {"num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size": 16}
     stored, rounded = _compressed("nvfp4-pack-quantized", tensors, **settings)
-    values = dequantize_to_dtype(
-        stored["weight_packed"],
-        stored["weight_scale"],
-        1 / divisor[0],
-        torch.float32,
-        swizzle=False,
-    )
+    parts = stored["weight_packed"], stored["weight_scale"], 1 / divisor[0]
+    device = "cuda" if current_platform.is_cuda() else "cpu"  # There it is a Triton kernel.
+    values = dequantize_to_dtype(*(x.to(device) for x in parts), torch.float32, swizzle=False).cpu()
     torch.testing.assert_close(values, rounded.float(), rtol=2e-2, atol=0)  # It reads in bfloat16.
     return stored | {"input_global_scale": torch.tensor([FP8_MAX * FP4_MAX / 32])}, values
 

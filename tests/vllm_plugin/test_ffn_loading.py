@@ -68,8 +68,9 @@ def grow(model):
         ),
     ],
 )
-def test_a_ranks_peak_is_its_packed_experts_and_a_fixed_part(tmp_path, layout, room):
+def test_a_ranks_peak_is_its_packed_experts_and_a_fixed_part(tmp_path, monkeypatch, layout, room):
     """With one layer in one file, so that holding either twice would show."""
+    monkeypatch.setenv("OMP_NUM_THREADS", str(FEW))  # The fixed part has an expert for each thread.
     sizes = {"hidden_size": 1024, "moe_intermediate_size": 512, "num_hidden_layers": 1}
     config = model_config("qwen3_moe", **sizes, num_experts=FEW, num_experts_per_tok=FEW)
     writer, settings = LAYOUTS[layout]

@@ -2,7 +2,8 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
@@ -11,6 +12,9 @@ from afdserve.experts.packing import Allocate, PackedMatrices
 from afdserve.experts.quantised import Quantised
 from afdserve.vllm_plugin.quantised.deferred import Deferred, Watcher
 from afdserve.vllm_plugin.quantised.matrices import faulty
+
+WEIGHTS_IN_HAND = 1 << 26
+"""The most that are read and rearranged at once, unless one expert has more."""
 
 
 class Stack:
@@ -49,8 +53,30 @@ class Stack:
                 return expert
         return None
 
-    def _each(self) -> Iterator[tuple[int, int, Deferred]]:
-        return ((expert, *x) for expert, parts in enumerate(self._parts) for x in parts.items())
+    def _each(self) -> Iterator[Deferred]:
+        return (part for parts in self._parts for part in parts.values())
+
+    def _fill(self, put: Callable[[int, int, Deferred], object], count: int) -> None:
+        """Puts the parts of the first `count` experts.
+
+        Each thread takes whole experts. Threads that shared every small operator would wait for
+        each other so often that a busy host would slow them several times over.
+        """
+        threads = torch.get_num_threads()
+        workers = max(min(threads, WEIGHTS_IN_HAND // math.prod(self.shape[1:])), 1)
+
+        @torch.inference_mode()
+        def fill(expert: int) -> None:
+            for row, part in self._parts[expert].items():
+                put(expert, row, part)
+
+        # New threads begin with this. vLLM's CPU worker disables the public name.
+        torch._C.set_num_threads(threads // workers)
+        try:
+            with ThreadPoolExecutor(workers, "afd-loading") as pool:
+                list(pool.map(fill, range(count)))
+        finally:
+            torch._C.set_num_threads(threads)
 
     def _codes(self, part: Deferred) -> Quantised:
         if (matrix := part.quantised()) is None:
@@ -59,12 +85,12 @@ class Stack:
 
     @property
     def is_quantised(self) -> bool:
-        return any(part.matrices.bits <= 8 for _, _, part in self._each())
+        return any(part.matrices.bits <= 8 for part in self._each())
 
     def packed_bytes(self) -> int:
         """Packs the first expert on trial. `ConfigError` says why they cannot stay packed."""
         first = self._parts[0][0].matrices
-        for _, _, part in self._each():
+        for part in self._each():
             if (type(part.matrices), part.matrices.bits) != (type(first), first.bits):
                 raise ConfigError(f"{part.matrices.main.name} is stored unlike {first.main.name}.")
         codes, packing = self.packed(count=1)
@@ -72,18 +98,16 @@ class Stack:
         return len(self._parts) * sum(x.nbytes for x in tensors if x is not None)
 
     def packed(self, allocate: Allocate | None = None, count: int | None = None) -> PackedMatrices:
-        """Of the first `count` experts, or all. One part at a time is held twice."""
+        """Of the first `count` experts, or all."""
         like = self._codes(self._parts[0][0])
         stack = PackedMatrices.empty(count or len(self._parts), self.shape[1], like, allocate)
-        for expert, parts in enumerate(self._parts[:count]):
-            for row, part in parts.items():
-                stack.put(expert, row, self._codes(part))
+        self._fill(lambda at, row, part: stack.put(at, row, self._codes(part)), len(stack.codes))
         return stack
 
     @property
     def plain_dtype(self) -> torch.dtype:
         """The CPU's float32 kernel reads bfloat16 too."""
-        narrow = {part.dtype for _, _, part in self._each()} == {torch.bfloat16}
+        narrow = {part.dtype for part in self._each()} == {torch.bfloat16}
         return torch.bfloat16 if narrow and self.dtype == torch.float32 else self.dtype
 
     def plain_bytes(self) -> int:
@@ -92,6 +116,7 @@ class Stack:
     def plain(self, allocate: Allocate | None = None) -> torch.Tensor:
         shape, dtype = tuple(self.shape), self.plain_dtype
         values = allocate(shape, dtype) if allocate else torch.empty(shape, dtype=dtype)
-        for expert, row, part in self._each():
-            values[expert, row : row + len(part)] = part.read()
+        self._fill(
+            lambda at, row, part: values[at, row : row + len(part)].copy_(part.read()), len(values)
+        )
         return values
