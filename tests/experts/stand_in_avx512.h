@@ -15,7 +15,8 @@
 LANEWISE(from_bytes, __v16si, 16, a[i], __v16qu a)
 LANEWISE(from_halves, __v16si, 16, a[i], __v16hu a)
 LANEWISE(from_float16s, __v16sf, 16, _cvtsh_ss(a[i]), __v16hu a)
-LANEWISE(extracted, __v4di, 4, a[4 * half + i], __v8di a, int half)
+LANEWISE(byte_products, __v32hi, 32, a[2 * i] * b[2 * i] + a[2 * i + 1] * b[2 * i + 1], __v64qu a,
+         __v64qi b)
 LANEWISE(shuffled, __v64qu, 64, at[i] & 128 ? 0 : a[i / 16 * 16 + at[i] % 16], __v64qu a, __v64qu at)
 LANEWISE(permuted, __v16sf, 16, a[at[i] % 16], __v16su at, __v16sf a)
 LANEWISE(permuted_halves, __v32hu, 32, a[at[i] % 32], __v32hu at, __v32hu a)
@@ -27,12 +28,10 @@ static float added(__v16sf a) {
     return a[0];
 }
 
-#undef _mm512_extracti64x4_epi64
 #define _mm512_cvtepu8_epi32(a) from_bytes((__v16qu)(a))
 #define _mm512_cvtepu16_epi32(a) from_halves((__v16hu)(a))
 #define _mm512_cvtph_ps(a) from_float16s((__v16hu)(a))
-#define _mm512_extracti64x4_epi64 extracted
-#define _mm512_castsi512_si256(a) extracted(a, 0)
+#define _mm512_maddubs_epi16(a, b) byte_products((__v64qu)(a), (__v64qi)(b))
 #define _mm512_shuffle_epi8(a, at) shuffled((__v64qu)(a), (__v64qu)(at))
 #define _mm512_permutexvar_ps(at, a) permuted((__v16su)(at), a)
 #define _mm512_permutexvar_epi16(at, a) permuted_halves((__v32hu)(at), (__v32hu)(a))

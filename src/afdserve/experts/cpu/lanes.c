@@ -65,17 +65,19 @@ INLINE floats from_float16(halves v) {
 #endif
 }
 
-/* The first or second LANES of v. */
-INLINE halves half_of(pairs v, const int which) {
-#if LANES == 16
-    return (halves)(which ? _mm512_extracti64x4_epi64((integers)v, 1)
-                          : _mm512_castsi512_si256((integers)v));
-#elif LANES == 8
-    return (halves)(which ? _mm256_extracti128_si256((integers)v, 1)
-                          : _mm256_castsi256_si128((integers)v));
-#else
-    return (union { pairs whole; halves half[2]; }){v}.half[which];
+/* The first and the second LANES of v, which are finite float16. */
+INLINE void both_from_float16(floats *two, pairs v) {
+    union { pairs whole; halves half[2]; } both = {v};
+    __asm__("" : "+m"(both)); /* From registers, converting them would take three shuffles more. */
+    two[0] = from_float16(both.half[0]), two[1] = from_float16(both.half[1]);
+}
+
+/* The low or high byte of each, signed, in the bits from the eighth up. */
+INLINE pairs byte_times_128(pairs v, const int high) {
+#if LANES > 4
+    if (!high) return (pairs)WIDEST(maddubs_epi16)((integers)((pairs){0} + 128), (integers)v);
 #endif
+    return (pairs)((signed_pairs)(v << (high ? 0 : 8)) >> 1);
 }
 
 /* `table` repeats every 16 bytes, and each index is below 16. */

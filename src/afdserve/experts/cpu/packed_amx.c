@@ -22,10 +22,13 @@ INLINE void unpack(uint32_t *out, const Packing *p, int64_t strip, const char *w
                 const char *word = w + column * column_bytes(codes);
                 uint32_t *first = out + (column - from) / 2 * BLOCK_N + lane;
                 fetch_ahead(word, lane, 2, codes);
-                EACH(j, WORD / 2) EACH(v, 2)
-                        AT(pairs, first + j * BLOCK_N + v * LANES) = narrow_pairs(
-                            column_of(word, lane, v, 2 * j, codes) * scales[v] - zeros[v],
-                            column_of(word, lane, v, 2 * j + 1, codes) * scales[v] - zeros[v]);
+                EACH(j, WORD / 2) {
+                    floats even[2], odd[2];
+                    column_of(even, word, lane, 2 * j, codes);
+                    column_of(odd, word, lane, 2 * j + 1, codes);
+                    EACH(v, 2) AT(pairs, first + j * BLOCK_N + v * LANES) = narrow_pairs(
+                        even[v] * scales[v] - zeros[v], odd[v] * scales[v] - zeros[v]);
+                }
             }
         }
     }

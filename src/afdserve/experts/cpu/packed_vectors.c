@@ -58,8 +58,8 @@ INLINE void float_sums(floats *sums, const char *x, int64_t stride, const char *
         const char *word = w + at * column_bytes(t.codes);
         fetch_ahead(word, lane, t.vectors, t.codes);
         EACH(j, WORD) {
-            floats column[MOST_VECTORS];
-            EACH(v, t.vectors) column[v] = column_of(word, lane, v, j, t.codes);
+            floats column[2];
+            column_of(column, word, lane, j, t.codes);
             EACH(i, t.rows) EACH(v, t.vectors) sums[j % chains * size + i * t.vectors + v] +=
                 ((const float *)(x + i * stride))[at + j] * column[v];
         }

@@ -61,14 +61,8 @@ INLINE pairs integers_of(const char *w, int lane, const int j, const Codes codes
     return two >> 8;
 }
 
-/* Column j of the WORD at `w`, for the v'th LANES rows from `lane` on. */
-INLINE floats column_of(const char *w, int lane, const int v, const int j, const Codes codes) {
-    if (codes == FP8) {
-        const pairs two = AT(pairs, w + j / 2 * 2 * BLOCK_N + 2 * (lane + v / 2 * 2 * LANES));
-        const pairs bits = (pairs)((signed_pairs)(two << (j % 2 ? 0 : 8)) >> 1) & 0xBF80;
-        return from_float16(half_of(bits, v % 2));
-    }
-    lane += v * LANES;
+/* Column j of the WORD at `w`, for LANES rows from `lane` on. */
+INLINE floats nibbles_of(const char *w, int lane, const int j, const Codes codes) {
     const words code = AT(words, w + 4 * lane) >> 4 * j;
 #if LANES == 16
     const floats table = codes == FP4 ? (floats){FP4_INTEGERS}
@@ -79,6 +73,15 @@ INLINE floats column_of(const char *w, int lane, const int v, const int j, const
     const words two = (words)integers_of(w, lane, j % 4, codes);
     return j < 4 ? to_floats(two & 0xFFFF) : to_floats(two >> 16);
 #endif
+}
+
+/* The same for any codes, and for two vectors of rows. */
+INLINE void column_of(floats *two, const char *w, int lane, const int j, const Codes codes) {
+    if (codes == FP8) {
+        const pairs bits = AT(pairs, w + j / 2 * 2 * BLOCK_N + 2 * lane);
+        return both_from_float16(two, byte_times_128(bits, j % 2) & 0xBF80);
+    }
+    two[0] = nibbles_of(w, lane, j, codes), two[1] = nibbles_of(w, lane + LANES, j, codes);
 }
 
 /* A pass over `vectors` of rows from `lane` on asks for its share of a later WORD. */
