@@ -18,7 +18,6 @@ from tests.integration.test_gpu_graphs import FLAGS, workload
 pytestmark = [pytest.mark.engine, pytest.mark.gpu]
 DEVICE = 0
 GRAPHS = ["--compilation-config", json.dumps({"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"})]
-EXPERIMENTAL = "AFD_EXPERIMENTAL_OVERLAP"
 
 
 def assert_workloads_match(label, plain, split):
@@ -29,19 +28,19 @@ def assert_workloads_match(label, plain, split):
 
 
 @pytest.mark.parametrize(
-    ("family", "flags", "transport", "experimental"),
+    ("family", "flags", "transport", "one_stream"),
     [
-        pytest.param(None, GRAPHS, "local", "0", id="one-stream"),
-        pytest.param(None, GRAPHS, "local", "1", id="two-streams"),
-        pytest.param(None, [], "local", "1", id="two-streams-compiled"),
-        pytest.param("deepseek_v2_lite", GRAPHS, "local", "1", id="two-streams-mla"),
-        pytest.param(None, ["--connector", "collective"], "collective", "1", id="pieces"),
+        pytest.param(None, GRAPHS, "local", "1", id="one-stream"),
+        pytest.param(None, GRAPHS, "local", "0", id="two-streams"),
+        pytest.param(None, [], "local", "0", id="two-streams-compiled"),
+        pytest.param("deepseek_v2_lite", GRAPHS, "local", "0", id="two-streams-mla"),
+        pytest.param(None, ["--connector", "collective"], "collective", "0", id="pieces"),
     ],
 )
 def test_split_graphs_match(
-    checkpoint, tmp_path, monkeypatch, family, flags, transport, experimental
+    checkpoint, tmp_path, monkeypatch, family, flags, transport, one_stream
 ):
-    monkeypatch.setenv(EXPERIMENTAL, experimental)
+    monkeypatch.setenv("AFD_ONE_STREAM", one_stream)
     model = checkpoint(family) if family else variants.attentive(tmp_path)
     with Servers(DEVICE) as plain, Servers(DEVICE) as split:
         plain.vllm_serve(model, "--enforce-eager", *FLAGS)

@@ -24,7 +24,7 @@ EAGER, PIECES, FULL = CUDAGraphMode.NONE, CUDAGraphMode.PIECEWISE, CUDAGraphMode
 def runner_with(splitting_ops):
     runner = with_additions(AttentionRunner, StandInRunner())
     runner.compilation_config = SimpleNamespace(splitting_ops=splitting_ops)
-    runner.afd_builders, runner.afd_seam.exchange.backend.graphs = [None], False
+    runner.afd_builders = [None]
     return runner
 
 
@@ -46,14 +46,6 @@ def runner_with(splitting_ops):
 )
 def test_a_step_keeps_its_graph_only_if_that_was_cut_alike(lens, mode, padded, ops, step):
     assert runner_with(ops)._afd_plan(np.array(lens), mode, padded) == Step(*step)
-
-
-@pytest.mark.parametrize(("switch", "graph"), [("0", False), ("1", True)])
-def test_a_gpu_splits_pieces_only_if_asked(monkeypatch, switch, graph):
-    monkeypatch.setenv("AFD_EXPERIMENTAL_OVERLAP", switch)
-    runner = runner_with([MOE_OP])
-    runner.afd_seam.exchange.backend.graphs = True
-    assert runner._afd_plan(np.ones(8, int), PIECES, 8) == Step(8, 8, 4, graph)
 
 
 class Piece:

@@ -122,6 +122,8 @@ class Custom(torch.nn.Module):
         (linear(), {"tensor": 2}, "tensor parallelism"),
         (linear(), {"keeps": True}, "resident experts"),
         (linear(), {"layers": 2}, "resident experts"),
+        (linear(), {"drafts": True}, "speculative decoding"),
+        (linear(), {"hybrid": True}, "linear attention"),
     ],
 )
 def test_whatever_the_halves_could_share_keeps_them_on_one_stream(layer, settings, cause):
@@ -130,5 +132,9 @@ def test_whatever_the_halves_could_share_keeps_them_on_one_stream(layer, setting
         may_keep_experts=settings.get("keeps"),
         config=SimpleNamespace(resident_layers=settings.get("layers")),
     )
-    model, config = torch.nn.Sequential(layer), SimpleNamespace(parallel_config=parallel)
-    assert needs_one_stream(model, config, exchange) == cause
+    config = SimpleNamespace(
+        parallel_config=parallel,
+        speculative_config=settings.get("drafts"),
+        model_config=SimpleNamespace(is_hybrid=settings.get("hybrid")),
+    )
+    assert needs_one_stream(torch.nn.Sequential(layer), config, exchange) == cause

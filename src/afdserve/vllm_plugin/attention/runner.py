@@ -24,8 +24,7 @@ from afdserve.vllm_plugin.devices.accelerator import MOE_OP
 from afdserve.vllm_plugin.seam import Seam
 
 Base: Any = object
-EXPERIMENTAL = "AFD_EXPERIMENTAL_OVERLAP"
-"""Lets a GPU use two streams and split pieces, neither of which has run on one."""
+ONE_STREAM = "AFD_ONE_STREAM"
 
 
 class Step(NamedTuple):
@@ -64,7 +63,7 @@ class AttentionRunner(Base):
 
     def _afd_streams(self) -> TwoStreams | None:
         exchange, graphs = self.afd_seam.exchange, self.compilation_config.cudagraph_mode
-        if not (is_on(EXPERIMENTAL) and exchange.backend.graphs and graphs.has_full_cudagraphs()):
+        if is_on(ONE_STREAM) or not (exchange.backend.graphs and graphs.has_full_cudagraphs()):
             return None
         if cause := needs_one_stream(self.get_model(), self.vllm_config, exchange):
             log.info("The halves of a step share one stream, because of %s.", cause)
@@ -112,7 +111,6 @@ class AttentionRunner(Base):
             usable = (
                 MOE_OP in (self.compilation_config.splitting_ops or ())
                 and cut < self.max_num_reqs * each
-                and (is_on(EXPERIMENTAL) or not self.afd_seam.exchange.backend.graphs)
             )
         else:
             usable = mode == CUDAGraphMode.FULL

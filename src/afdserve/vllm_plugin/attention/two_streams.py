@@ -115,5 +115,8 @@ def needs_one_stream(model: nn.Module, vllm_config: VllmConfig, exchange: Exchan
         "resident experts": exchange.may_keep_experts or exchange.config.resident_layers,
         "state that its layers pass on": shared_state(model),
         f"its {type(unknown).__name__}": unknown is not None,
+        # These two have not been compared on two streams.
+        "speculative decoding": vllm_config.speculative_config,
+        "linear attention": vllm_config.model_config.is_hybrid,
     }
     return next((cause for cause, present in causes.items() if present), None)
