@@ -13,8 +13,11 @@ KERNELS = {
     "int4": ("AMXInt4_KGroup_MOE", "AVX2RawInt4_MOE"),
     "int4-32": ("AMXInt4_KGroup_MOE", "AVX2RawInt4_MOE"),
     "mxfp4": ("AMXFP4_KGroup_MOE", "AVX2MXFP4_MOE"),
+    "nvfp4": ("AMXFP4_KGroup_MOE", "AVX2MXFP4_MOE"),
 }
 """The first that its build for this CPU has is the one that it would choose."""
+GROUPS = {"fp8": 128, "int4": 32, "mxfp4": 32, "nvfp4": 16}
+"""It has one for each kind. Given integers in groups of 128, it answers NaN and then crashes."""
 
 
 @functools.cache
@@ -31,10 +34,13 @@ def _stored(layer, which):
     if not layer.format.layouts:
         return codes, None
     packing = layer.format.packings[which]
-    codes, scales = by_row(codes), by_row(packing.scales)
-    if packing.layout.kind == "mxfp4":
+    kind, scales = packing.layout.kind, packing.scales
+    if kind == "mxfp4":
         scales = scales.view(torch.float8_e8m0fnu).bfloat16()
-    return codes, scales[:, ::4].contiguous() if packing.layout.kind == "fp8" else scales
+    if kind == "nvfp4":
+        scales = (scales.view(torch.float8_e4m3fn).float() * packing.factors).bfloat16()
+    scales = by_row(scales).repeat_interleave(packing.layout.group // GROUPS[kind], 2)
+    return by_row(codes), scales[:, ::4].contiguous() if kind == "fp8" else scales
 
 
 def kt_experts(name, layer, top_k, most_tokens):
@@ -53,7 +59,8 @@ def kt_experts(name, layer, top_k, most_tokens):
             setattr(config, f"{matrix}_{field}", [addresses])
     if layouts := layer.format.layouts:
         config.quant_config.bits = 8 if name == "fp8" else 4
-        config.quant_config.group_size, config.quant_config.zero_point = layouts[0].group, False
+        config.quant_config.group_size = GROUPS[layouts[0].kind]
+        config.quant_config.zero_point = False
     experts = next(getattr(kt.moe, k) for k in KERNELS[name] if hasattr(kt.moe, k))(config)
     pool.submit(experts.load_weights_task(places.data_ptr()))
     pool.sync()
