@@ -125,8 +125,7 @@ def compressed_nvfp4(weight):
     divisor = FP8_MAX * FP4_MAX / weight.abs().max()[None]
     scales = (_largest(weight, (1, 16)) / FP4_MAX * divisor).to(FP8).float()
     tensors = {"weight": weight, "weight_scale": scales, "weight_global_scale": divisor}
-    settings = {"num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size": 16}
-    stored, rounded = _compressed("nvfp4-pack-quantized", tensors, **settings)
+    stored, rounded = _compressed("nvfp4-pack-quantized", tensors, **_NVFP4)
     parts = stored["weight_packed"], stored["weight_scale"], 1 / divisor[0]
     device = "cuda" if current_platform.is_cuda() else "cpu"  # There it is a Triton kernel.
     values = dequantize_to_dtype(*(x.to(device) for x in parts), torch.float32, swizzle=False).cpu()
@@ -179,6 +178,7 @@ def _with(writer, **options):
 _FP8 = {"num_bits": 8, "type": "float"}
 _INT4 = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 128}
 _FP4 = {"num_bits": 4, "type": "float"}
+_NVFP4 = {**_FP4, "strategy": "tensor_group", "group_size": 16}
 _GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True, "desc_act": False}
 _MODELOPT = {"quant_method": "modelopt", "ignore": ["lm_head", "*mlp.gate"]}
 LAYOUTS = {
@@ -217,7 +217,7 @@ LAYOUTS = {
         "mxfp4-pack-quantized", **_FP4, strategy="group", group_size=32,
     )),
     "compressed_nvfp4": (compressed_nvfp4, compressed(
-        "nvfp4-pack-quantized", **_FP4, strategy="tensor_group", group_size=16,
+        "nvfp4-pack-quantized", {**_NVFP4, "dynamic": "local"}, **_NVFP4,
     )),
     "modelopt_nvfp4": (modelopt_nvfp4, {**_MODELOPT, "quant_algo": "NVFP4", "group_size": 16}),
 }  # fmt: skip
