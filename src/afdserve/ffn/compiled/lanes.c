@@ -45,6 +45,17 @@ static int64_t unanswered(const Words *words) {
     return LOAD(words->route[word >> SPLIT_SHIFT & 1]) == words->slot ? word : 0;
 }
 
+/* The lane's owner polls these words, so writing each would first wait for its cache line. */
+static void prepare_to_mark(const Lane *lane) {
+    if (!lane || !lane->words.request) return;
+    const Words *words = &lane->words;
+#ifdef __x86_64__ /* For a generic CPU, GCC would ask only to read them. */
+    __asm__("prefetchw %0; prefetchw %1" : : "m"(*words->stamp), "m"(*words->wake));
+#else
+    __builtin_prefetch(words->stamp, 1), __builtin_prefetch(words->wake, 1);
+#endif
+}
+
 static void mark_answered(const Words *words, int64_t word) {
     STORE(words->stamp, word);
     if (!tokens_of(word)) return;

@@ -7,6 +7,8 @@
 
 #include "lanes.c"
 
+#define MARKED_AHEAD 6 /* lanes, whose lines are about as many as a core can wait for at once */
+
 static const int64_t BOUNDS[] = {BATCH_TOKEN_BOUNDS};
 
 typedef struct {
@@ -147,6 +149,8 @@ void loop_finish(Loop *loop, int64_t count) {
     for (int64_t at = 0; at < count; at++) {
         const Batch *batch = batch_numbered(loop, first + at);
         for (const Part *part = batch->parts; part < batch->parts + batch->count; part++) {
+            const int64_t later = part - batch->parts + MARKED_AHEAD;
+            if (later < batch->count) prepare_to_mark((Lane *)batch->parts[later].track);
             Lane *lane = (Lane *)part->track;
             if (batch->of_pieces) scheduler_piece_finished(&loop->scheduler);
             if (!lane) continue;

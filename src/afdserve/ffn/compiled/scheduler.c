@@ -178,9 +178,11 @@ static void take_group(Scheduler *s, Track **group, int64_t here, Batch *batch) 
         if (at && batch->tokens + group[at]->tokens > s->policy.max_tokens) break;
         put(batch, group[at], 0, group[at]->tokens);
     }
+    s->queue.count -= batch->count;
+    memmove(group, group + batch->count, (s->queue.at + s->queue.count - group) * sizeof *group);
     for (const Part *part = batch->parts; part < batch->parts + batch->count; part++) {
-        dequeue(s, part->track);
-        part->track->layer = (batch->layer + 1) % s->policy.layers;
+        discard(&s->large, part->track);
+        part->track->owed = false, part->track->layer = (batch->layer + 1) % s->policy.layers;
     }
 }
 
