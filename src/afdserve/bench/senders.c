@@ -1,5 +1,6 @@
 /* The senders' thread. In Python it would take longer over 64 senders than the rank that it times. */
 #include <math.h>
+#include <stdbool.h>
 #include <stdint.h>
 #include <stdlib.h>
 #include <time.h>
@@ -27,7 +28,12 @@ int64_t drive(Sender *senders, int64_t count, Answer *answers, int64_t room, voi
     int64_t noted = 0, running = 0, finite = 0;
     for (Sender *x = senders; x < senders + count; x++)
         running += x->steps_left > 0, finite += x->steps_left > 0 && isfinite(x->steps_left);
-    for (double now, progress_at = clock_s(); running && (now = clock_s()) < progress_at + silence_s;)
+    bool answered[count];
+    for (double now = clock_s(), progress_at = now; running && now < progress_at + silence_s;) {
+        /* Real senders look at their lanes all at once, so no clock is read between these. */
+        for (Sender *x = senders; x < senders + count; x++)
+            answered[x - senders] = !x->due && __atomic_load_n(x->stamp, __ATOMIC_ACQUIRE) == *x->request;
+        now = clock_s();
         for (Sender *x = senders; x < senders + count; x++) {
             if (!x->steps_left || x->due > now) continue;
             if (x->due) {
@@ -36,8 +42,8 @@ int64_t drive(Sender *senders, int64_t count, Answer *answers, int64_t room, voi
                 x->dispatched_at = clock_s(), x->due = 0;
                 __atomic_store_n(x->request, word, __ATOMIC_RELEASE);
                 if (x->rings || !x->layer) ring(x - senders);
-            } else if (__atomic_load_n(x->stamp, __ATOMIC_ACQUIRE) == *x->request) {
-                progress_at = clock_s();
+            } else if (answered[x - senders]) {
+                progress_at = now;
                 answers[noted++] = (Answer){x - senders, x->layer, x->dispatched_at, progress_at};
                 x->layer = (x->layer + 1) % layers, x->due = progress_at + attention_s;
                 if (!x->layer) {
@@ -48,5 +54,6 @@ int64_t drive(Sender *senders, int64_t count, Answer *answers, int64_t room, voi
                 if (noted == room) return noted;
             }
         }
+    }
     return noted;
 }
