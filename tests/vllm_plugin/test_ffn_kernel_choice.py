@@ -11,6 +11,7 @@ from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
 from vllm.model_executor.layers.fused_moe.oracle import fp8, nvfp4, unquantized
 from vllm.model_executor.layers.quantization import fp8 as fp8_methods
+from vllm.model_executor.layers.quantization import get_quantization_config
 from vllm.model_executor.layers.quantization.utils import quant_utils as keys
 from vllm.platforms import current_platform
 from vllm.platforms.interface import DeviceCapability, PlatformEnum
@@ -20,6 +21,7 @@ from afdserve.vllm_plugin.ffn import engine
 from afdserve.vllm_plugin.ffn.kernel_choice import method_for, suitable_backends
 from afdserve.vllm_plugin.seam import RemoteExperts
 from tests.quantised.layers import moe_config
+from tests.quantised.writers import LAYOUTS
 
 A100, H100, B200 = (8, 0), (9, 0), (10, 0)
 FP8 = "fp8", {"quant_method": "fp8"}
@@ -129,3 +131,20 @@ def test_tensor_parallel_attention_need_not_cut_fp8_blocks_evenly(width, ranks):
     ):
         layer = RemoteExperts("experts", torch.bfloat16, moe, quantisation, manager)
     assert layer.w2_weight.is_meta and layer.w2_weight.shape[-1] in (width, width // ranks)
+
+
+def test_an_attention_rank_passes_over_the_biases_that_gptqs_writers_make_up():
+    writer, settings = LAYOUTS["gptq"]
+    moe = moe_config(2, 256, 128, torch.bfloat16)
+    manager = mock.Mock(routing_tables=None, expert_map=None, expert_mask=None)
+    manager.num_fused_shared_experts = 0
+    with (
+        set_current_vllm_config(VllmConfig()),
+        card(H100),
+        mock.patch("vllm.distributed.parallel_state._TP", SimpleNamespace(world_size=1)),
+    ):
+        quantisation = get_quantization_config("gptq").from_config(settings)
+        layer = RemoteExperts("experts", torch.bfloat16, moe, quantisation, manager)
+    stored, _ = writer(torch.randn(256, 128))
+    weights = [(f"0.down_proj.{part}", stored[part]) for part in ("bias", "qweight")]
+    assert list(layer.load_weights(weights)) == ["w2_qweight"]

@@ -5,7 +5,7 @@ The router, shared experts and everything else stay in vLLM's own model code.
 
 import contextlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -158,6 +158,11 @@ class RemoteExperts(RoutedExperts):
         self.moe_config.hidden_dim = self.moe_config.hidden_dim_unpadded
         del self.quant_method
         self.quant_method = RemoteMethod(self.moe_config)
+
+    def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> Any:
+        """GPTQ's writers give every matrix a bias, for which vLLM 0.26.0 finds no parameter."""
+        has_bias = self.moe_config.has_bias
+        return super().load_weights(x for x in weights if has_bias or not x[0].endswith(".bias"))
 
     def weight_loader(self, *args: Any, **kwargs: Any) -> bool:
         return True
