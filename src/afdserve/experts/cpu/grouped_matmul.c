@@ -64,6 +64,7 @@ INLINE Format format_of(const Product *p, int64_t rows) {
 }
 
 static void multiply_block(const Block block, Format format) {
+    if (block.packing) fetch_start(block.w);
 #if defined(__AMX_BF16__)
     if (block.packing && format == PANELS) return packed_amx_block(block);
 #endif

@@ -101,6 +101,7 @@ INLINE void strip_tile(const Packing *p, int64_t strip, const char *x, const cha
     int64_t block = strip * p->groups, group_end = p->group;
     for (int64_t at = 0; at < p->columns; at += p->piece, piece++) {
         if (at == group_end) block++, group_end += p->group;
+        if (codes != FP8) fetch_scales(p, block, codes);
         for (int lane = 0; lane < BLOCK_N; lane += t.vectors * LANES) {
             const int64_t to = MIN(at + p->piece, k);
             floats sums[MOST_SUMS];

@@ -7,6 +7,7 @@
 #define FP4_INTEGERS 12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0
 #define INT4_ZERO 8
 #define FP8_UNIT 256 /* E4M3's bits, read as float16, are this much too small. */
+#define PACKED_AHEAD (TILE_N * AHEAD) /* One stream keeps as much on its way as those of `tile`. */
 
 typedef enum { FP8, INT4, FP4 } Codes;
 typedef enum { FLOAT32, BFLOAT16, FLOAT16, E8M0, E4M3 } ScaleType;
@@ -84,9 +85,20 @@ INLINE void column_of(floats *two, const char *w, int lane, const int j, const C
     two[0] = nibbles_of(w, lane, j, codes), two[1] = nibbles_of(w, lane + LANES, j, codes);
 }
 
+/* Of 4-bit weights, which take at least eight times the bytes of their scales. */
+INLINE void fetch_scales(const Packing *p, int64_t block, const Codes codes) {
+    const int size = codes == FP4 ? 1 : p->scale_type == FLOAT32 ? 4 : 2;
+    __builtin_prefetch(p->scales + block * BLOCK_N * size + PACKED_AHEAD / 8, 0, 2);
+}
+
+/* What `fetch_ahead` would have asked for by the start of a run at `w`. */
+INLINE void fetch_start(const char *w) {
+    for (int at = 0; at < PACKED_AHEAD; at += 64) __builtin_prefetch(w + at, 0, 2);
+}
+
 /* A pass over `vectors` of rows from `lane` on asks for its share of a later WORD. */
 INLINE void fetch_ahead(const char *w, int lane, const int vectors, const Codes codes) {
     const int row_bytes = WORD * column_bytes(codes) / BLOCK_N;
     for (int at = 0; at < vectors * LANES * row_bytes; at += 64)
-        __builtin_prefetch(w + AHEAD + lane * row_bytes + at, 0, 2);
+        __builtin_prefetch(w + PACKED_AHEAD + lane * row_bytes + at, 0, 2);
 }
