@@ -4,6 +4,7 @@ If kt-kernel is installed, it computes the same weights in its nearest format.
 """
 
 import argparse
+import functools
 import importlib.util
 import statistics
 import time
@@ -16,6 +17,7 @@ from afdserve.experts.reference import ExpertWeights, reference_experts
 from tests.experts import packed_cases
 
 EXPERTS, HIDDEN, WIDTH, TOP_K = 128, 2048, 768, 8
+ROUNDS = 5
 DISTINCT = 4
 """So many experts are drawn, and the rest are copies."""
 
@@ -50,14 +52,34 @@ def read_bytes(layer, requests):
     return touched * sum(x[0].nbytes for x in layer.tensors().values())
 
 
-def seconds(kernel, requests, summary):
+def as_a_rank(bank):
+    """Takes a request, and gives the call that an FFN rank makes for it."""
+    load = torch.zeros(EXPERTS, dtype=torch.int64)
+
+    def call_for(request):
+        rows = [*request, torch.empty_like(request[0])]
+        return lambda: bank.in_place(rows, len(rows[0]), 0, load) or bank(*request)
+
+    return call_for
+
+
+def as_given(kernel):
+    return lambda request: functools.partial(kernel, *request)
+
+
+def seconds(kernels, requests, summary):
+    """The kernels take turns, so that a busy moment of the host costs them alike."""
+    times = {name: [] for name in kernels}
     time.sleep(0.2)  # The other library's threads spin for a while.
-    times = []
-    for request in [requests[-1], *requests]:
-        started = time.perf_counter()
-        kernel(*request)
-        times.append(time.perf_counter() - started)
-    return summary(times[1:])
+    for _ in range(ROUNDS):
+        for name, call_for in kernels.items():
+            calls = [call_for(request) for request in requests]
+            calls[-1]()
+            for call in calls[:-1]:
+                started = time.perf_counter()
+                call()
+                times[name].append(time.perf_counter() - started)
+    return {name: summary(own) for name, own in times.items()}
 
 
 def main():
@@ -68,26 +90,32 @@ def main():
     parser.add_argument("--best", action="store_true", help="the best call, not the median")
     parser.add_argument("--host-copy", action="store_true", help="spread over the NUMA nodes")
     args = parser.parse_args()
-    summary, plain = min if args.best else statistics.median, {}
+    summary = min if args.best else statistics.median
+    layers = {name: seeded_layer(name) for name in ["bf16", *args.formats]}
+    banks = {
+        name: CpuExperts(HostCopy.taking([layer]).layers()[0] if args.host_copy else layer)
+        for name, layer in layers.items()
+    }
+    peers = {}
+    if importlib.util.find_spec("kt_kernel"):
+        from benchmarks.packed_kt import KERNELS, kt_experts
+
+        known = [name for name in layers if name in KERNELS]
+        peers = {name: kt_experts(name, layers[name], TOP_K, max(args.tokens)) for name in known}
     print(f"{torch.get_num_threads()} threads; OMP_NUM_THREADS changes that")
     print("format      tokens       ms    GB/s  over bf16    error    kt ms  over kt  kt error")
-    for name in ["bf16", *args.formats]:
-        layer, peer = seeded_layer(name), None
-        if importlib.util.find_spec("kt_kernel"):
-            from benchmarks.packed_kt import kt_experts
-
-            peer = kt_experts(name, layer, TOP_K, max(args.tokens))
-        ours = CpuExperts(HostCopy.taking([layer]).layers()[0] if args.host_copy else layer)
-        for tokens in args.tokens:
-            requests = seeded_requests(tokens, max(128 // tokens, 5))
-            took = seconds(ours, requests, summary)
-            sample, rate = [x[:8] for x in requests[0]], read_bytes(layer, requests) / took / 1e9
-            line = f"{name:12}{tokens:6} {1e3 * took:8.2f} {rate:7.1f}"
-            line += f" {plain.setdefault(tokens, took) / took:10.2f}"
-            line += f" {error_of(ours, layer, sample):8.5f}"
-            if peer:
-                theirs, error = seconds(peer, requests, summary), error_of(peer, layer, sample)
-                line += f" {1e3 * theirs:8.2f} {theirs / took:8.2f} {error:9.5f}"
+    for tokens in args.tokens:
+        requests = seeded_requests(tokens, max(EXPERTS // TOP_K // tokens, 3))
+        ours = seconds({k: as_a_rank(x) for k, x in banks.items()}, requests, summary)
+        theirs = seconds({k: as_given(x) for k, x in peers.items()}, requests, summary)
+        sample = [x[:8] for x in requests[0]]
+        for name, layer in layers.items():
+            took, rate = ours[name], read_bytes(layer, requests) / ours[name] / 1e9
+            line = f"{name:12}{tokens:6} {1e3 * took:8.3f} {rate:7.1f} {ours['bf16'] / took:10.2f}"
+            line += f" {error_of(banks[name], layer, sample):8.5f}"
+            if name in peers:
+                line += f" {1e3 * theirs[name]:8.2f} {theirs[name] / took:8.2f}"
+                line += f" {error_of(peers[name], layer, sample):9.5f}"
             print(line, flush=True)
 
 

@@ -13,10 +13,9 @@ KERNELS = {
     "int4": ("AMXInt4_KGroup_MOE", "AVX2RawInt4_MOE"),
     "int4-32": ("AMXInt4_KGroup_MOE", "AVX2RawInt4_MOE"),
     "mxfp4": ("AMXFP4_KGroup_MOE", "AVX2MXFP4_MOE"),
-    "nvfp4": ("AMXFP4_KGroup_MOE", "AVX2MXFP4_MOE"),
 }
 """The first that its build for this CPU has is the one that it would choose."""
-GROUPS = {"fp8": 128, "int4": 32, "mxfp4": 32, "nvfp4": 16}
+GROUPS = {"fp8": 128, "int4": 32, "mxfp4": 32}
 """It has one for each kind. Given integers in groups of 128, it answers NaN and then crashes."""
 
 
@@ -37,16 +36,12 @@ def _stored(layer, which):
     kind, scales = packing.layout.kind, packing.scales
     if kind == "mxfp4":
         scales = scales.view(torch.float8_e8m0fnu).bfloat16()
-    if kind == "nvfp4":
-        scales = (scales.view(torch.float8_e4m3fn).float() * packing.factors).bfloat16()
     scales = by_row(scales).repeat_interleave(packing.layout.group // GROUPS[kind], 2)
     return by_row(codes), scales[:, ::4].contiguous() if kind == "fp8" else scales
 
 
 def kt_experts(name, layer, top_k, most_tokens):
-    """A function like `CpuExperts(layer)`, or None if it has no such format."""
-    if name not in KERNELS:
-        return None
+    """A function like `CpuExperts(layer)`, for one of the `KERNELS`."""
     pool, count = _pool(), len(layer.up)
     on_gpu, places = torch.zeros(count, dtype=torch.bool), torch.arange(count)
     config = kt.moe.MOEConfig(count, top_k, *layer.sizes, on_gpu.data_ptr())
