@@ -3,6 +3,7 @@
 It is a process of its own because Triton chooses the interpreter as kernels are defined.
 """
 
+import ctypes
 import math
 import random
 import sys
@@ -10,6 +11,7 @@ from unittest import mock
 
 import torch
 
+from afdserve.attention.resident import staging
 from afdserve.attention.resident.policy_kernels import KernelPolicy
 from afdserve.attention.resident.state import FULL_SCORE, CacheState, Rates, copies_in
 from afdserve.attention.resident.stream_cache import StreamCache
@@ -64,6 +66,8 @@ def check_packed(name, hidden, width, steps, **options):
 def replace_cuda():
     mock.patch.multiple(torch.cuda, **{name: getattr(torch.cpu, name) for name in NAMES}).start()
     torch.cuda.is_current_stream_capturing = lambda: False
+    torch.cpu.Stream.cuda_stream = 0
+    staging.copy_from_host = lambda target, source, size, _: ctypes.memmove(target, source, size)
     torch.Tensor.pin_memory = lambda self: self
     Card.of = lambda device: Card(99 * 1024, 2)
 

@@ -2,8 +2,8 @@
 
 import torch
 
-from afdserve.attention.resident.cache import copy_experts
 from afdserve.attention.resident.state import copies_in
+from afdserve.backends.cuda.driver import copy_from_host
 from afdserve.experts.reference import ExpertWeights
 
 
@@ -34,12 +34,16 @@ class StagingStream:
 
         `arrived` (int32, on the device, no dimensions) counts the experts as they arrive.
         """
+        # A packed expert is up to ten tensors, and crosses the link in some tens of µs.
+        pairs = zip(self._cached.tensors().values(), source.tensors().values(), strict=True)
+        parts = [(to.data_ptr(), x.data_ptr(), x.nbytes // len(x)) for to, x in pairs]
+        stream, count = self._stream.cuda_stream, arrived.data_ptr()
         self._listed.synchronize()
         self._stream.wait_event(self._link_free)
-        with torch.cuda.stream(self._stream):
-            for position, (expert, slot) in enumerate(copies_in(self.copies)):
-                copy_experts(source, expert, self._cached, slot)
-                arrived.copy_(self._numbers[position], non_blocking=True)
+        for position, (expert, slot) in enumerate(copies_in(self.copies)):
+            for slots, experts, size in parts:
+                copy_from_host(slots + slot * size, experts + expert * size, size, stream)
+            copy_from_host(count, self._numbers.data_ptr() + 4 * position, 4, stream)
         self._copying = True
 
     def join(self) -> None:

@@ -78,6 +78,11 @@ def wait_for_value(address: int, value: int, size: int) -> None:
     call(f"cuStreamWaitValue{8 * size}", stream, address, value, int(equal))
 
 
+def copy_from_host(target: int, source: int, size: int, stream: int) -> None:
+    """Queue a copy from pinned memory. Through torch's tensors that takes several times as long."""
+    call("cuMemcpyHtoDAsync", target, source, size, stream)
+
+
 class GraphLauncher:
     """Replays a graph that draws no random numbers, without torch's bookkeeping for those."""
 
