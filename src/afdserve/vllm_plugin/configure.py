@@ -118,8 +118,8 @@ def _check_micro_batches(vllm_config: VllmConfig, device: DeviceSupport) -> None
     }
     refuse_beside_overlap(given, traits := moved.traits(model), device.backend)
     device.check_micro_batches(vllm_config)
-    if traits.is_sparse or (device.has_graphs and not moved.HAS_RUNNER_V1):
+    if traits.is_sparse:
         log.warning(
-            "--enable-dbo has never run on a GPU with %s. Compare the answers with and without it.",
-            "sparse attention" if traits.is_sparse else "this version of vLLM",
+            "--enable-dbo has never run on a GPU with sparse attention. Compare the answers with "
+            "and without it."
         )
