@@ -168,6 +168,14 @@ class Fencing(RuleBasedStateMachine):
             if not rank.linked:
                 rank.drain()
 
+    @rule(slot=slots, steps=st.integers(1, 2), number=lanes, ids=tokens, split=st.booleans())
+    def an_answer_comes_a_request_late(self, slot, steps, number, ids, split):
+        """The single rules seldom fall into this order."""
+        self.dispatch(number, 0, ids, split)
+        self.give_up(slot, steps)
+        self.dispatch(number, 0, ids, split)
+        self.late_answers_arrive()
+
     @rule(slot=slots)
     def die(self, slot):
         self.give_up(slot)
