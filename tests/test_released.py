@@ -16,6 +16,7 @@ from afdserve.monitor.metrics import Scrape, attention_metrics, ffn_metrics
 from tests.toy import Deployment, assert_answers
 
 ROOT = Path(__file__).parents[1]
+PROFILES = sorted([*ROOT.glob("benchmarks/profiles/*"), *ROOT.glob("tests/released_profiles/*")])
 RELEASED = json.loads((ROOT / "tests/released.json").read_text())
 PAGE = (ROOT / "docs/python.md").read_text()
 
@@ -49,7 +50,7 @@ def test_an_old_path_is_the_module_itself(old, new):
     assert getattr(importlib.import_module(parent), name) is module
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("benchmarks/profiles/*")), ids=lambda x: x.name)
+@pytest.mark.parametrize("path", PROFILES, ids=lambda x: f"{x.parent.name}/{x.name}")
 def test_a_stored_profile_opens_whole(path):
     stored, profile = json.loads(path.read_text()), find("bench.profile:read_profile")(path)
     assert stored.items() <= json.loads(profile.as_json()).items()

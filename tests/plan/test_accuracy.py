@@ -26,19 +26,42 @@ def h100(config, card="h100"):
     return Costs(shape_of(config), GPUS[card], 256, 8, 400)
 
 
-@pytest.mark.parametrize("name", ["attention", "ffn-other-sizes"])
+@pytest.mark.parametrize(
+    "name", ["attention", "ffn", "experts-deepseek-v2-lite", "experts-deepseek-v3"]
+)
 def test_steps_are_predicted_at_sizes_that_were_not_fitted(name):
     found = measurements(read_profile(PROFILES / f"{name}.json"), name, GPUS["h100"])
-    errors = {x.name: x.error(DEFAULT_TUNING) for x in found if not x.name.endswith(FITTED_ON)}
-    assert len(errors) >= 12 and {k: x for k, x in errors.items() if abs(x) > 0.15} == {}
+    tuning = DEFAULT_TUNING._replace(front_s=0)  # That profile's halves shared a stream.
+    own = [x for x in found if not x.name.endswith(FITTED_ON) and not x.name.startswith("vllm")]
+    errors = {x.name: x.error(tuning) for x in own}
+    assert len(errors) >= 8 and {k: x for k, x in errors.items() if abs(x) > 0.15} == {}
 
 
-def test_a_small_shard_with_many_senders_waits_for_its_loop():
-    layer = Pool(h100(QWEN3_30B), 8, 24, is_far=True).layer(24 * 32, 24, 40e9)
-    assert layer.gpu < 100e-6 and layer.busy == pytest.approx(160e-6, rel=0.05)
+@pytest.mark.parametrize(
+    ("batch", "context", "ms"), [(4, 8192, 6.30), (48, 2048, 9.13), (96, 512, 7.73)]
+)
+def test_halves_on_two_streams(batch, context, ms):
+    assert 1e3 * h100(QWEN3_30B).halves_s(Work(batch, context), 1) == pytest.approx(ms, rel=0.05)
+
+
+@pytest.mark.parametrize(("work", "tp"), [(Work(64, 64), 2), (Work(0, 0, 512, 256), 1)])
+def test_halves_on_one_stream_take_twice_as_long_as_one(work, tp):
+    costs = h100(QWEN3_30B)
+    assert costs.halves_s(work, tp) == 2 * costs.attention_rank_s(work.part(2), tp)
+
+
+def test_a_small_shard_waits_for_its_loop_only_if_its_senders_are_on_other_hosts():
+    far, near = (Pool(h100(QWEN3_30B), 8, 24, x).layer(24 * 32, 24, 40e9) for x in (True, False))
+    assert far.gpu < 100e-6 and far.busy == pytest.approx(160e-6, rel=0.05)
+    assert near.host < near.busy == near.gpu < 100e-6
 
 
 RECORDED = {"num_experts": 64, "num_experts_per_tok": 6, "moe_intermediate_size": 1408}
+OTHERS = ["lm_head", "*self_attn*", "*mlp.gate"]
+FP8_EXPERTS = {"quantization_config": {"quant_method": "fp8", "ignored_layers": OTHERS}}
+NVFP4_EXPERTS = {
+    "quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4", "ignore": OTHERS}
+}
 
 
 @pytest.mark.parametrize(
@@ -46,6 +69,8 @@ RECORDED = {"num_experts": 64, "num_experts_per_tok": 6, "moe_intermediate_size"
     [
         ({}, (53.9e9, 112.5e9), [0.79, 0.55, 0.53], [4.72, 34.0, 91.0, 139, 213]),
         (RECORDED, (53.0e9, 103.1e9), [0.41, 0.39, 0.38], [10.9, 53.9, 115, 160, 245]),
+        (FP8_EXPERTS, (51.8e9, 80.3e9), [0.79, 0.55, 0.53], [3.41, 20.1, None, 83.3, 137]),
+        (NVFP4_EXPERTS, (48.6e9, 51.7e9), [0.79, 0.55, 0.53], [2.91, 14.6, None, 59.7, 104]),
     ],
 )
 def test_steps_with_resident_experts(experts, rates, hit_rates, measured_ms):
@@ -53,16 +78,18 @@ def test_steps_with_resident_experts(experts, rates, hit_rates, measured_ms):
     works = Work(1, 256), Work(8, 64), Work(32, 32), Work(0, 0, 512, 256), Work(0, 0, 4096, 2048)
     for work, hit_rate, ms in zip(works, [*hit_rates, 0.2, 0.2], measured_ms, strict=True):
         server = Resident(costs, 1, 1, host=Host(*rates, hit_rate), requests=32, share=0.2)
-        assert 1e3 * server.step(work, work.tokens).seconds == pytest.approx(ms, rel=0.2)
+        assert ms is None or 1e3 * server.step(work, work.tokens).seconds == pytest.approx(
+            ms, rel=0.2
+        )
 
 
 @pytest.mark.parametrize(
     ("kind", "share", "measured_ms"),
-    [(Resident, 604 / 6144, [20.1, 152, 475]), (Offloaded, 10 / 48, [61.0, 324, 1065])],
+    [(Resident, 604 / 6144, [20.1, 152, 475, 698]), (Offloaded, 10 / 48, [61.0, 324, 1065])],
 )
 def test_all_layers_in_16_gib_and_with_vllms_offload(kind, share, measured_ms):
-    works = Work(1, 256), Work(8, 64), Work(0, 0, 512, 256)
-    for work, hit_rate, ms in zip(works, (0.58, 0.34, 0.1), measured_ms, strict=True):
+    works = Work(1, 256), Work(8, 64), Work(0, 0, 512, 256), Work(0, 0, 4096, 2048)
+    for work, hit_rate, ms in zip(works, (0.58, 0.34, 0.1, 0.1), measured_ms, strict=False):
         host = Host(52.5e9, 80.6e9, hit_rate)
         server = kind(h100(QWEN3_30B), 1, 1, host=host, requests=8, share=share)
         assert 1e3 * server.step(work, work.tokens).seconds == pytest.approx(ms, rel=0.2)

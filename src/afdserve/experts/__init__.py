@@ -1,6 +1,8 @@
 """Expert computation: a plain reference, and the kernels that are tested against it."""
 
 MAX_BATCH_REQUESTS = 64
+STAGED_SHARE = 0.25
+"""The most of a layer's experts that a prefill fetches ahead of it."""
 FP8_BLOCK = 128
 """FP8 weights have a scale for each square of this size, and rows for each run of this length."""
 

@@ -153,6 +153,14 @@ class Costs:
         """The same with the exchange, if every answer came at once."""
         return self.attention_s(work, tp) + self.shape.expert_layers * self.tuning.exchange_s
 
+    def halves_s(self, work: Work, tp: int) -> float:
+        """The same for a split step. Where a decode graph can, it gives each half a stream."""
+        shape = self.shape
+        is_plain = shape.dense_format in (UNQUANTISED.name, FP8.name) and not shape.is_cut_whole
+        on_two_streams = tp == 1 and is_plain and not work.prompt_tokens
+        beside = on_two_streams * shape.expert_layers * self.tuning.front_s
+        return 2 * (self.attention_rank_s(work.part(2), tp) - beside)
+
     def host_s(self, requests: float) -> float:
         """No step is shorter than this."""
         return requests * self.tuning.host_request_s
@@ -182,7 +190,7 @@ class Costs:
         return self._experts_s(touched, picks, (self.tuning.vllm_read, matmul))
 
     def afd_experts_s(self, touched: float, picks: float) -> float:
-        """One layer on an FFN rank. No kernel that it runs gains from FP8 or FP4 arithmetic."""
+        """One layer on an FFN rank. Only our own kernel is taken to gain from FP8 arithmetic."""
         tuning, weights = self.tuning, self.shape.expert_format
         shares = tuning.vllm_read, tuning.vllm_matmul
         if self.gpu.has_own_kernels and weights in (FP8.name, UNQUANTISED.name):

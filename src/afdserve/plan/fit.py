@@ -43,7 +43,7 @@ def _attention(row: dict[str, Any]) -> Models:
     on_gpu: Models = {
         "skipped_ms": lambda costs: costs.attention_s(work, 1),
         "exchange_ms": lambda costs: costs.attention_rank_s(work, 1),
-        "dbo_ms": lambda costs: 2 * costs.attention_rank_s(work.part(2), 1),
+        "dbo_ms": lambda costs: costs.halves_s(work, 1),
         "plain_ms": lambda costs: Plain(costs, 1, 1).on_gpus(work, batch).seconds,
     }
 

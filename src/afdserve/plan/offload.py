@@ -3,17 +3,26 @@
 import math
 from abc import abstractmethod
 from dataclasses import dataclass, replace
+from statistics import NormalDist
 from typing import NamedTuple, Self
 
 from afdserve.config import GIB
+from afdserve.experts import STAGED_SHARE
 from afdserve.plan.costs import Costs, Work
 from afdserve.plan.server import Server, Step, in_turn
 
 PCIE_SHARE = 0.75
 """Of the line rate, what fetching reaches unless the user knows better."""
 CORES_RATE = 70e9
+BALANCING_ROUNDS = 3
 TILE_ROWS = 128
 """vLLM's kernel reads an expert once for so many of its picks."""
+
+
+def _least_loaded(share: float, skew: float) -> float:
+    """The mean load of that share of the experts, over the mean of all. Loads are log-normal."""
+    normal, sigma = NormalDist(), math.sqrt(math.log1p(skew**2))
+    return normal.cdf(normal.inv_cdf(share) - sigma) / share if share < 1 else 1
 
 
 class Host(NamedTuple):
@@ -97,34 +106,44 @@ class Resident(InHostMemory):
         shape = self.costs.shape
         return shape.expert_bytes * self._layers_on_host / shape.expert_layers
 
-    def _misses_s(self, tokens: float) -> float:
-        """For one layer. The picks that miss fall evenly on the experts that are away."""
+    def _misses(self, tokens: float) -> tuple[float, float]:
+        """One layer's seconds, and the share of its missing experts that are fetched.
+
+        The picks that miss fall evenly on the experts that are away.
+        """
         shape, tuning, host = self.costs.shape, self.costs.tuning, self.host
         cached = self._cached
         hits = math.sqrt(cached) if host.hit_rate is None else host.hit_rate * bool(cached)
         away = shape.experts * (1 - cached)
         if not (a_token := min(shape.top_k * (1 - hits), away)):
-            return 0
+            return 0, 0
         missing, picks = away * (1 - (1 - a_token / away) ** tokens), tokens * a_token
         size = shape.expert_parameters * shape.weight_bytes
-        arithmetic = 2 * picks / missing * shape.expert_parameters / tuning.cores_flops
-        sends = 1 / math.hypot(size / host.cores_rate, arithmetic) / self.engines
-        fetches = self.tp * host.fetch_rate / size * bool(cached)
+        fetches, sent = self.tp * host.fetch_rate / size * bool(cached), 1.0
+        for _ in range(BALANCING_ROUNDS):  # The cores take the experts with the fewest picks.
+            rows = 1 + (picks / missing - 1) * _least_loaded(sent, tuning.skew)
+            arithmetic = 2 * rows * shape.expert_parameters / tuning.cores_flops
+            sends = 1 / math.hypot(size / host.cores_rate, arithmetic) / self.engines
+            sent = sends / (sends + fetches)
         by_memory = tuning.fetch_beside_cores * (host.cores_rate / self.engines / size + fetches)
         together = max(min(sends + fetches, by_memory), sends, fetches)
-        return float(missing / together + tuning.cores_call_s * (1 - math.exp(-picks)))
+        return missing / together + tuning.cores_call_s * (1 - math.exp(-picks)), 1 - sent
 
     def on_gpus(self, slowest: Work, tokens: float) -> Step:
         costs, layers = self.costs, self.costs.shape.expert_layers
-        misses = self._layers_on_host * self._misses_s(slowest.tokens)
+        each, fetched = self._misses(slowest.tokens)
+        misses = self._layers_on_host * each
         step = in_turn(
             attention=costs.attention_rank_s(slowest, self.tp),
             experts=layers * self._kernel_s(slowest.tokens) * bool(self.share),
             misses=misses,
         )
-        if slowest.prompt_tokens and self.share:  # The next layer's experts are fetched ahead.
-            return Step(max(misses, step.seconds - misses), step.bottleneck)
-        return step
+        if not slowest.prompt_tokens:
+            return step
+        # While the GPU computes, the link goes on with the next layer's experts. The cores wait.
+        staged = STAGED_SHARE * self.host_bytes / self.tp / self.host.fetch_rate
+        ahead = min(step.seconds - misses, misses, staged)
+        return Step(step.seconds - fetched * ahead, step.bottleneck)
 
     def flags(self, tokens: float) -> list[str]:
         flags = [

@@ -114,14 +114,10 @@ def _layout_notes(args: Namespace, plan: Plan, layout: Layout, hosts: int) -> It
         yield "--hosts puts your hosts' addresses in the commands."
     if isinstance(server, Split) and server.pool.is_far:
         yield "Set AFD_TOKEN to one secret on every host. The plan assumes RDMA between them."
-    if layout.ffn and layout.dbo:
-        yield "On a GPU, overlap has run only with vLLM 0.26.0. docs/versions.md has its limits."
     if "deepep" in layout.flags:
         yield "vLLM needs DeepEP installed for this layout."
     if layout.host_gib and plan.is_afd and args.hit_rate is None:
         yield "The hit rate is that of one recorded trace. Give --hit-rate from `afd status`."
-    if layout.host_gib and plan.is_afd and server.costs.shape.expert_format:
-        yield "The cores are taken to read quantised experts as fast as 16-bit ones, byte for byte."
     if layout.host_gib and not args.host_gib:
         yield f"The host needs {layout.host_gib:.0f} GiB free for experts."
 

@@ -81,9 +81,8 @@ class Search(NamedTuple):
 
     def _on_pool(self, pool: Pool) -> Iterator[Plan]:
         costs, load, shape = self.costs, self.load, self.costs.shape
-        is_cut_between_requests = shape.state_bytes or any(x.most_read for x in shape.all_caches)
         # The newer GPU runner cannot split such a model's steps at all.
-        may_overlap = not is_cut_between_requests or (load.phase == DECODE and has_runner_v1())
+        may_overlap = not shape.is_cut_whole or (load.phase == DECODE and has_runner_v1())
         for tp in self._tp_sizes(costs, pool.senders):
             for dbo in (False, True)[: 1 + may_overlap]:
                 whole = Split(costs, tp, pool.senders // tp, dbo, pool=pool)

@@ -68,6 +68,11 @@ class Shape:
     blocks_a_layer: int = 2
 
     @property
+    def is_cut_whole(self) -> bool:
+        """Whether overlap may cut a step only between requests: with linear or sparse attention."""
+        return bool(self.state_bytes) or any(kind.most_read for kind in self.all_caches)
+
+    @property
     def row_width(self) -> int:
         """Of what is sent to an expert."""
         return self.expert_latent or self.hidden

@@ -55,15 +55,16 @@ class Pool:
         busiest, each = costs.busiest(shards), tokens / batches
         touched = costs.touched(each, math.ceil(costs.shape.experts / shards))
         kernel = costs.afd_experts_s(touched, each * costs.shape.top_k / shards * busiest)
-        gpu, links = batches * (kernel + tuning.batch_s), 0.0
+        gpu, host, links = batches * (kernel + tuning.batch_s), batches * tuning.launch_s, 0.0
         needed = costs.row_bytes(tokens) * costs.share_needing(shards / min(busiest, shards))
         if self.is_far:
             from_one = costs.row_bytes(tokens / requests) * costs.share_needing(shards) * shards
             links = (1 + out) * max(needed, from_one) / min(far_rate, costs.far_rate)
             links += tuning.relay_s
+            host += requests * tuning.request_s
         else:  # The rank's own kernels copy its rows, and write the answers back.
             gpu += (1 + out) * needed / costs.near_rate
-        return Layer(gpu, requests * tuning.request_s, links)
+        return Layer(gpu, host, links)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -141,7 +142,7 @@ class Split(Server):
         # Two halves overlap each other, but each must still pass through its own parts.
         return max(
             Step(alone, largest),
-            Step(halves * attention, "attention"),
+            Step(self.costs.halves_s(slowest, self.tp) if self.dbo else attention, "attention"),
             Step(batches * busy, "experts" if layer.gpu >= layer.host else "loop"),
         )
 

@@ -20,15 +20,19 @@ class Tuning(NamedTuple):
     # afdserve's own costs, which change with its code.
     exchange_s: float = 12e-6
     """On an attention rank, for each layer."""
-    batch_s: float = 10e-6
+    front_s: float = 18e-6
+    """Of a half's layer, what a second stream runs beside the other half's attention."""
+    batch_s: float = 8e-6
     """On an FFN rank's GPU, for each batch."""
+    launch_s: float = 5e-6
+    """On an FFN rank's host, for each batch."""
     request_s: float = 6.6e-6
-    """On an FFN rank's host, for each request of a batch."""
+    """On an FFN rank's host, for each request that comes over the network."""
     relay_s: float = 265e-6
     """What the relay adds to a round trip between hosts."""
-    afd_read: float = 0.96
-    afd_matmul: float = 0.55
-    afd_fp8_matmul: float = 0.56
+    afd_read: float = 0.97
+    afd_matmul: float = 0.77
+    afd_fp8_matmul: float = 0.93
     """Of the 16-bit rate."""
     cores_call_s: float = 65e-6
     """For a CPU FFN rank to take a request and answer it."""

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 from afdserve.errors import ConfigError
+from afdserve.experts import STAGED_SHARE
 from afdserve.placement import NOBODY, PLACE_BITS, RESIDENT, entry
 
 MAX_SLOTS = 1 << PLACE_BITS
@@ -76,7 +77,7 @@ class CacheState:
         """The `Rates`, in nanoseconds."""
         self.adapts = slots < layers * len(own) and math.isfinite(rates.fetch_s)
         """Whether the residents can change."""
-        self.most_staged = min(slots, len(own)) // 4 if self.adapts else 0
+        self.most_staged = int(STAGED_SHARE * min(slots, len(own))) if self.adapts else 0
         self.first_slots = [
             range(layer * slots // layers, (layer + 1) * slots // layers) for layer in range(layers)
         ]
