@@ -109,7 +109,7 @@ def test_a_rank_that_took_loopback_for_its_interface_names_the_setting_to_others
 
 FREEZES_BEFORE_ITS_SECOND_ANSWER_IS_READ = """
 import itertools, os, signal, time
-from afdserve.exchange.transports.network.ffn_end import CopiedLane
+from afdserve.exchange.transports.network.copied_lane import CopiedLane
 from tests import toy
 
 def answered(self, request, real=CopiedLane.answered, count=itertools.count()):
@@ -121,7 +121,7 @@ def answered(self, request, real=CopiedLane.answered, count=itertools.count()):
         real(self, request)
         os._exit(0)
 
-CopiedLane.answered = answered
+CopiedLane.answered, os.environ["AFD_PLAIN_LOOP"] = answered, "1"
 toy.main()
 """
 

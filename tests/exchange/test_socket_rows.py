@@ -27,6 +27,7 @@ from afdserve.exchange.lane.remote import RankContext
 from afdserve.exchange.transports.network import ffn_end
 from afdserve.exchange.transports.network.carried_lane import Carrier, Destination, SocketLane
 from afdserve.exchange.transports.network.payload import LanePayload
+from afdserve.ffn.choice import PLAIN
 from afdserve.placement import entry
 from tests import toy
 from tests.toy import Deployment, assert_answers, eventually
@@ -140,9 +141,10 @@ def test_a_peer_that_never_reads_costs_a_bounded_backlog():
             channel.send(BEAT)
 
 
-@pytest.fixture(scope="module")
-def pool():
-    with Deployment(connector="network") as d:
+@pytest.fixture(scope="module", params=["compiled", "plain"])
+def pool(request):
+    with pytest.MonkeyPatch.context() as patch, Deployment(connector="network") as d:
+        patch.setenv(PLAIN, str(int(request.param == "plain")))
         yield d, d.ffn(), d.attention()
 
 
@@ -176,10 +178,10 @@ def test_a_tenant_that_does_not_read_its_answer_delays_nobody(pool):
             (far,) = [x for x in ffn.listener._channels if peer_of(x) == own]
         far.socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
         channel.send(Dispatch(0, 0, 8192, bytes(8192 * ROUTING)), rows=[bytes(8192 * ROW)])
-        eventually(lambda: far._backlog)
+        assert select.select([channel.socket], [], [], 30)[0]
         assert_answers(steady, 9)
-        assert far._backlog
-    eventually(lambda: not far._backlog)
+        assert len(channel.socket.recv(8192 * ROW, socket.MSG_PEEK)) < 8192 * ROW
+    eventually(lambda: far.is_closed)
 
 
 @pytest.mark.parametrize("message", [Dispatch(0, 1, 0), BEAT], ids=["skips", "heartbeats"])

@@ -11,6 +11,7 @@ from afdserve.exchange.lane import layout
 from afdserve.exchange.lane.base import Routed
 from afdserve.exchange.lane.doorbell import Doorbell, PollPolicy
 from afdserve.exchange.transports.local.ffn_end import MappedLane
+from afdserve.exchange.transports.network.copied_lane import CopiedLane
 from afdserve.ffn import choice, loop, scheduler
 from afdserve.ffn.compiled import library
 from afdserve.ffn.rank import FfnRank
@@ -162,8 +163,9 @@ def test_a_tenant_may_leave_while_the_device_has_its_rows(each_loop):
         assert counted(ffn, 1)["tenants"]["staying"]["tokens"] == 3
 
 
-def test_a_rank_that_stops_answers_what_it_has_begun(each_loop):
-    with Deployment() as d:
+@pytest.mark.parametrize("connector", ["local", "network"])
+def test_a_rank_that_stops_answers_what_it_has_begun(each_loop, connector):
+    with Deployment(connector=connector) as d:
         ffn = queued_ffn(d, before=(gate := Gate()))
         exchange, request = d.attention(), toy.batch(2)
         dispatch(exchange, 0, request)
@@ -185,11 +187,12 @@ def test_a_device_that_never_finishes_ends_the_rank(each_loop, monkeypatch):
             serving.result(30)
 
 
-def test_the_compiled_loop_serves_mapped_lanes_from_graphs_without_python(monkeypatch):
+@pytest.mark.parametrize(("connector", "kind"), [("local", MappedLane), ("network", CopiedLane)])
+def test_the_compiled_loop_serves_from_graphs_without_python(monkeypatch, connector, kind):
     monkeypatch.delenv(choice.PLAIN, raising=False)
-    for name in ("take", "answered"):
-        monkeypatch.setattr(MappedLane, name, None)
-    with Deployment() as d:
+    for name in ("announce", "take", "answered"):
+        monkeypatch.setattr(kind, name, None)
+    with Deployment(connector=connector) as d:
         ffn, exchange = queued_ffn(d), d.attention()
         for tokens in (1, 4, 5, 16):
             assert_answers(exchange, tokens, layer=tokens % toy.LAYERS)

@@ -1,6 +1,7 @@
 """The lanes that an FFN rank serves, within its limits. Only the loop's thread comes here."""
 
 import threading
+import time
 from collections.abc import Callable
 
 from afdserve.errors import Refused
@@ -14,12 +15,14 @@ from afdserve.exchange.transports.base import Attachment
 from afdserve.exchange.transports.connection import NoRoom
 from afdserve.ffn.loop import Loop
 
+FLUSH_S = 1.0
+
 
 class Attachments:
     def __init__(self, context: RankContext, loop: Loop) -> None:
-        self.context, self._loop = context, loop
+        self.context, self._loop = context._replace(is_compiled=loop.is_compiled), loop
         self._ends = {
-            transport.name: transport.ffn_end(context)
+            transport.name: transport.ffn_end(self.context)
             for transport in transports.ALL
             if transports.keeps_store_order() or not transport.shares_lanes
         }
@@ -68,6 +71,13 @@ class Attachments:
                 "takes up to a minute. Raise max_lane_mib on it to avoid the wait",
                 passing=True,
             )
+
+    def flush(self) -> None:
+        """Call once the loop has ended."""
+        deadline = time.monotonic() + FLUSH_S
+        for attachment, _ in self._open.values():
+            if attachment.link:
+                attachment.link.flush(deadline)
 
     def close(self, caller: Caller, attachment: Attachment) -> None:
         if caller not in self._open or self._open[caller][0] is not attachment:

@@ -53,6 +53,7 @@ class Loop(ABC):
     """
 
     name: str
+    is_compiled = False
 
     def __init__(self, executor: Executor, policy: Policy, doorbell: Doorbell) -> None:
         self.counters, self.wait_counters, self.tenants = WorkCounters(), WaitCounters(), Tenants()

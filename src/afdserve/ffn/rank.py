@@ -104,6 +104,7 @@ class FfnRank:
             if not self._stopped.is_set():
                 with torch.inference_mode():
                     loop.run()
+                self._serving[1].flush()
         finally:
             self._stopped.set()
             self.listener.close()

@@ -44,12 +44,16 @@ class Session:
         """Until the peer leaves, or is silent for `patience_s`."""
         caller = self.caller
         try:
-            while (message := self._channel.receive(patience_s)) is not None:
+            while (message := self._receive(patience_s)) is not None:
                 self._handle(message)
         finally:
             if self.attachment is not None and not self._stopped.is_set():
                 log.info("%s left", caller)
                 self._loop.call(functools.partial(self._attachments.close, caller, self.attachment))
+
+    def _receive(self, timeout: float) -> Message | None:
+        link = self.attachment.link if self.attachment else None
+        return (link or self._channel).receive(timeout)
 
     def _handle(self, message: Message) -> None:
         attachment, channel = self.attachment, self._channel

@@ -42,6 +42,11 @@ def padding_after(length: int) -> int:
     return -(_LENGTH.size + length) % ROW_ALIGNMENT
 
 
+def frame(message: Message, has_rows: bool) -> bytes:
+    body = encode(message)
+    return _LENGTH.pack(len(body)) + body + bytes(padding_after(len(body)) * has_rows)
+
+
 def _no_rows(message: Message) -> list[memoryview]:
     return []
 
@@ -64,7 +69,8 @@ class Channel:
         """The longest message accepted. The handshake raises it once the peer is known."""
         self.room_for: Callable[[Message], list[memoryview]] = _no_rows
         """Checks a message, and gives the bytes that the rows after it fill."""
-        self._buffer = bytearray()
+        self.unread = bytearray()
+        """What the socket has given beyond the last message."""
         self._arriving: Message | None = None
         self._room: list[memoryview] = []
         self._descriptors: list[int] = []
@@ -88,9 +94,7 @@ class Channel:
         self, message: Message, descriptors: Sequence[int] = (), rows: Sequence[memoryview] = ()
     ) -> None:
         """Never waits for the peer. What the socket cannot take now, a thread sends later."""
-        body = encode(message)
-        padding = bytes(padding_after(len(body)) if rows else 0)
-        parts = [memoryview(_LENGTH.pack(len(body)) + body + padding), *rows]
+        parts = [memoryview(frame(message, bool(rows))), *rows]
         rights = []
         if descriptors:
             rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", descriptors))]
@@ -129,10 +133,10 @@ class Channel:
                         return
                     parts = self._backlog[0]
 
-    def flush(self) -> None:
-        """Wait, within a bound, until the socket has taken all that was sent."""
+    def flush(self, timeout: float = SEND_TIMEOUT_S) -> bool:
+        """Whether the socket takes all that was sent within `timeout` seconds."""
         with self._sending:
-            self._drained.wait_for(lambda: not self._backlog, SEND_TIMEOUT_S)
+            return self._drained.wait_for(lambda: not self._backlog, timeout)
 
     def receive(self, timeout: float) -> Message | None:
         """The next message, or None unless it and its rows arrive within `timeout` seconds."""
@@ -156,7 +160,7 @@ class Channel:
             self._descriptors += array.array("i", numbers)
         if len(self._descriptors) > MAX_DESCRIPTORS:
             raise ProtocolError(f"more than {MAX_DESCRIPTORS} file descriptors")
-        self._buffer += data
+        self.unread += data
         return len(data)
 
     def _buffered(self) -> Message | None:
@@ -168,22 +172,22 @@ class Channel:
         return message
 
     def _decode(self) -> None:
-        if len(self._buffer) < _LENGTH.size:
+        if len(self.unread) < _LENGTH.size:
             return
-        (length,) = _LENGTH.unpack_from(self._buffer)
+        (length,) = _LENGTH.unpack_from(self.unread)
         if length > self.limit:
             raise ProtocolError(f"a message of {length} bytes is over the limit, {self.limit}")
         end = _LENGTH.size + length
-        if len(self._buffer) < end:
+        if len(self.unread) < end:
             return
-        message = decode(self._buffer[_LENGTH.size : end])
+        message = decode(self.unread[_LENGTH.size : end])
         if room := self.room_for(message):
             room = [memoryview(bytearray(padding_after(length))), *room]
-        while room and end < len(self._buffer):
-            count = min(len(room[0]), len(self._buffer) - end)
-            room[0][:count] = self._buffer[end : end + count]
+        while room and end < len(self.unread):
+            count = min(len(room[0]), len(self.unread) - end)
+            room[0][:count] = self.unread[end : end + count]
             room, end = _after(room, count), end + count
-        del self._buffer[:end]
+        del self.unread[:end]
         self._arriving, self._room = message, room
 
     def expect(self, kind: type[M], timeout: float) -> M:

@@ -3,7 +3,9 @@
 from abc import ABC, abstractmethod
 from collections import deque
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Self
+
+import numpy as np
 
 from afdserve.backends.base import Backend
 from afdserve.config import ConnectorSettings
@@ -11,7 +13,7 @@ from afdserve.errors import ProtocolError
 from afdserve.exchange.control.lane_messages import Dispatch
 from afdserve.exchange.control.messages import Identity
 from afdserve.exchange.lane.doorbell import Doorbell
-from afdserve.exchange.lane.layout import Rows
+from afdserve.exchange.lane.layout import LaneMemory, Rows
 
 
 class RankContext(NamedTuple):
@@ -24,6 +26,8 @@ class RankContext(NamedTuple):
     settings: ConnectorSettings
     fp8_rows: bool = False
     """Whether its experts take rows that dispatch has quantised."""
+    is_compiled: bool = False
+    """Whether its loop is, and so serves mapped lanes without Python."""
 
 
 class Words(NamedTuple):
@@ -37,6 +41,14 @@ class Words(NamedTuple):
     slot: int
     doorbell: int
     """The descriptor to ring after an answer with tokens, or -1 if nobody listens."""
+
+    @classmethod
+    def of(cls, memory: LaneMemory, shard: int, slot: int, doorbell: int) -> Self:
+        words = (
+            memory.request[shard:], memory.route[False][shard:], memory.route[True][shard:],
+            memory.stamp[slot:], memory.wake[shard:],
+        )  # fmt: skip
+        return cls._make([*(np.asarray(x).ctypes.data for x in words), slot, doorbell])
 
 
 @dataclass(eq=False, slots=True)

@@ -3,11 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from afdserve.backends.base import Backend
 from afdserve.config import AfdConfig
 from afdserve.errors import Refused
 from afdserve.exchange.control.channel import Channel
+from afdserve.exchange.control.fields import Message
 from afdserve.exchange.control.lane_messages import Attach, Attached
 from afdserve.exchange.control.messages import Identity, Welcome
 from afdserve.exchange.lane.base import Lane, LaneContext
@@ -48,6 +50,16 @@ class AttentionEnd(ABC):
         """Called after the connections have been shut down."""
 
 
+class OwnLink(Protocol):
+    """Takes a connection's requests and sends their answers itself, on the connection's thread."""
+
+    def receive(self, timeout: float) -> Message | None:
+        """In place of `Channel.receive`. It gives only the other messages."""
+
+    def flush(self, deadline: float) -> None:
+        """The loop has ended. Wait, until that moment at most, for its last answers to leave."""
+
+
 @dataclass
 class Attachment:
     """The outcome of an Attach. `close` runs on the loop, once no request is in flight."""
@@ -60,6 +72,7 @@ class Attachment:
     """Runs on a thread of its own when the peer sends Join, and waits a bounded time for it."""
     rest_s: float = 0.0
     """How long `close` is put off, because a departed peer could still write to the lanes."""
+    link: OwnLink | None = None
 
 
 class FfnEnd(ABC):

@@ -33,7 +33,7 @@ def _allocated(address: int | None) -> int:
 class CompiledLoop(Loop):
     """An executor that is not queued must have finished a batch when its `start` returns."""
 
-    name = "compiled"
+    name, is_compiled = "compiled", True
 
     def __init__(self, executor: Executor, policy: Policy, context: RankContext) -> None:
         super().__init__(executor, policy, context.doorbell)

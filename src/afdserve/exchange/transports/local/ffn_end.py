@@ -2,8 +2,6 @@
 
 import contextlib
 
-import numpy as np
-
 from afdserve.exchange.control.channel import Channel
 from afdserve.exchange.control.lane_messages import Attach, Attached, AttachLocal
 from afdserve.exchange.lane import layout
@@ -12,10 +10,6 @@ from afdserve.exchange.lane.layout import LaneMemory
 from afdserve.exchange.lane.remote import RankContext, RemoteLane, Request, Words
 from afdserve.exchange.transports.base import Attachment, FfnEnd
 from afdserve.exchange.transports.local.descriptors import open_lanes
-
-
-def _address(words: memoryview) -> int:
-    return np.asarray(words).ctypes.data
 
 
 class MappedLane(RemoteLane):
@@ -29,16 +23,7 @@ class MappedLane(RemoteLane):
         self._shard, self._slot = context.shard, message.slot
         # One object for every request: a GPU stands idle while they are taken.
         self._request = Request(self, 0, 0, memory.rows(self._slot, context.backend))
-        shard, slot = self._shard, self._slot
-        words = Words(
-            _address(memory.request[shard:]),
-            _address(memory.route[False][shard:]),
-            _address(memory.route[True][shard:]),
-            _address(memory.stamp[slot:]),
-            _address(memory.wake[shard:]),
-            slot,
-            -1 if self.polled else doorbell.fd,
-        )
+        words = Words.of(memory, self._shard, self._slot, -1 if self.polled else doorbell.fd)
         self.mapped = words, self._request.rows
 
     def take(self) -> Request | None:

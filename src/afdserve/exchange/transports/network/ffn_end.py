@@ -10,98 +10,26 @@ from collections import deque
 
 from afdserve.backends.cpu import host
 from afdserve.backends.memory import HostRegion, Region
-from afdserve.errors import ProtocolError, Refused
+from afdserve.errors import Refused
 from afdserve.exchange.control.channel import Channel
 from afdserve.exchange.control.fields import Message
 from afdserve.exchange.control.lane_messages import (
-    Answered,
     Attach,
     Attached,
     AttachNetwork,
     Dispatch,
 )
-from afdserve.exchange.lane.layout import LaneMemory, routing_bytes
-from afdserve.exchange.lane.remote import AnnouncedLane, RankContext, Request
+from afdserve.exchange.lane.layout import LaneMemory
+from afdserve.exchange.lane.remote import RankContext
 from afdserve.exchange.transports.base import Attachment, FfnEnd
 from afdserve.exchange.transports.network import rdma
-from afdserve.exchange.transports.network.fp8 import PackedRows
+from afdserve.exchange.transports.network.compiled_link import CompiledLink
+from afdserve.exchange.transports.network.copied_lane import CopiedLane, Fp8Lane
 from afdserve.exchange.transports.network.nixl_agent import Agent
-from afdserve.exchange.transports.network.payload import bytes_of
 
 QUARANTINE_S = 60.0
 """How long a copy that NIXL could write outlives its link: a lost peer's write may still arrive."""
 MAX_HOLLOW_COPIES = 1024
-
-
-class CopiedLane(AnnouncedLane):
-    def __init__(self, context: RankContext, number: int, copy: LaneMemory, channel: Channel):
-        super().__init__(context, number, copy.tokens)
-        self.rows = copy.rows(0, context.backend)
-        self.incoming, *_, self.outgoing = copy.rows(0, host())
-        """Where the rows arrive, and where the answer leaves from."""
-        self._row_bytes, self._answer_bytes = self.incoming[0].nbytes, self.outgoing[0].nbytes
-        self._picks, self._weights = map(bytes_of, copy.routing(host()))
-        self._channel = channel
-        self._on_socket: tuple[memoryview, memoryview] | None = None
-        self._request = Request(self, 0, 0, self.rows)
-        self._busy = False
-
-    def use_socket(self) -> None:
-        self._on_socket = bytes_of(self.incoming), bytes_of(self.outgoing)
-
-    def room(self, header: Dispatch) -> list[memoryview]:
-        """Check a header before anything that follows it is read."""
-        tokens = header.tokens
-        self.check(header.layer, tokens)
-        if len(header.routing) != tokens * routing_bytes(self.context.identity):
-            raise ProtocolError(f"{len(header.routing)} bytes of routing for {tokens} tokens")
-        if self._busy:
-            raise ProtocolError("a request came before the last one's answer")
-        if not (tokens and self._on_socket):
-            return []
-        return [self._on_socket[0][: tokens * self._row_bytes]]
-
-    def announce(self, header: Dispatch) -> None:
-        half = len(header.routing) // 2
-        self._picks[:half], self._weights[:half] = header.routing[:half], header.routing[half:]
-        self._busy = header.tokens > 0
-        super().announce(header)
-
-    def take(self) -> Request | None:
-        if (header := self._take_header()) is None:
-            return None
-        self._request.layer, self._request.tokens = header.layer, header.tokens
-        return self._request
-
-    def answered(self, request: Request) -> None:
-        if request.tokens:
-            self._busy, size = False, request.tokens * self._answer_bytes
-            rows = [self._on_socket[1][:size]] if self._on_socket else []
-            self._channel.send(Answered(self.number), rows=rows)
-
-    def close(self) -> None:
-        """The request refers back to this lane, which would keep its memory mapped."""
-        del self._request
-
-
-class Fp8Lane(CopiedLane):
-    """Packed rows cost no memory: they borrow the copy's matrix that is not in use."""
-
-    def __init__(self, context: RankContext, number: int, copy: LaneMemory, channel: Channel):
-        super().__init__(context, number, copy, channel)
-        self._packed_rows = PackedRows(self.rows.answer, *self.rows.answer.shape)
-        self._packed_answer = PackedRows(self.rows.hidden, *self.rows.hidden.shape)
-        self.incoming, self.outgoing = self.outgoing, self.incoming
-        self._row_bytes = self._answer_bytes = self._packed_rows.row_bytes
-
-    def take(self) -> Request | None:
-        if (request := super().take()) is not None:
-            self._packed_rows.unpack(self.rows.hidden[: request.tokens])
-        return request
-
-    def answered(self, request: Request) -> None:
-        self._packed_answer.pack(self.rows.answer[: request.tokens])
-        super().answered(request)
 
 
 class End(FfnEnd):
@@ -153,8 +81,9 @@ class End(FfnEnd):
                 reply.agent, reply.device_index = agent.describe(payloads), payloads[0].device.index
                 reply.buffers = [(x.incoming.data_ptr(), x.outgoing.data_ptr()) for x in lanes]
             channel.room_for = room_for
+            link = CompiledLink(channel, lanes) if context.is_compiled and not message.fp8 else None
             rest_s = 0.0 if agent is None else QUARANTINE_S
-            return Attachment(reply, lanes, cleanup.pop_all().close, rest_s=rest_s)
+            return Attachment(reply, lanes, cleanup.pop_all().close, rest_s=rest_s, link=link)
 
     def _agent_at(self, address: str) -> Agent:
         if self._agent is None:
