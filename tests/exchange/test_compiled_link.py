@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from afdserve.backends.cpu import host
 from afdserve.config import ConnectorSettings
 from afdserve.errors import AfdError, ProtocolError
-from afdserve.exchange.control.channel import MAX_MESSAGE_BYTES, Channel
+from afdserve.exchange.control.channel import MAX_BACKLOG, MAX_MESSAGE_BYTES, Channel
 from afdserve.exchange.control.lane_messages import Answered, AttachNetwork, Dispatch
 from afdserve.exchange.lane import layout
 from afdserve.exchange.lane.doorbell import Doorbell
@@ -126,3 +126,41 @@ def test_answers_leave_whole_behind_a_full_socket_before_a_heartbeat_is_handed_o
         peer.send(BEAT)
         serving.join()
         assert seen == [BEAT, BEAT]
+
+
+@pytest.fixture
+def half_sent():
+    """A link that has sent a part of its first lane's answer, to a peer that does not read."""
+    tokens = 2048
+    with attached(True, tokens) as (raw, channel, attachment):
+        channel.socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
+        peer = Channel(raw)
+        peer.send(Dispatch(0, 0, tokens, bytes(tokens * ROUTING)), rows=[bytes(tokens * ROW)])
+        peer.send(BEAT)
+        assert attachment.link.receive(30) == BEAT and peer.flush()
+        answer(attachment.lanes[0], 0)
+        yield peer, attachment
+
+
+def test_a_request_behind_a_heartbeat_does_not_wait_for_that_answer(half_sent):
+    peer, attachment = half_sent
+    peer.send(BEAT)
+    peer.send(Dispatch(1, 1, 1, bytes(ROUTING)), rows=[bytes(ROW)])
+    assert attachment.link.receive(0.05) is None
+    assert published(attachment.lanes[1]) == (1, 1)
+
+
+def test_messages_that_cannot_be_handed_on_are_held_within_a_bound(half_sent):
+    peer, attachment = half_sent
+    peer.socket.sendall(2 * MAX_BACKLOG * frame(Answered(0)))
+    with pytest.raises(ConnectionError, match="does not read"):
+        attachment.link.receive(30)
+
+
+def test_no_refusal_can_land_inside_that_answer(half_sent):
+    peer, attachment = half_sent
+    peer.send(Dispatch(0, 0, 1, bytes(ROUTING)), rows=[bytes(ROW)])
+    with pytest.raises(ProtocolError, match="before the last one's answer"):
+        attachment.link.receive(30)
+    with pytest.raises(BrokenPipeError):
+        peer.send(BEAT)

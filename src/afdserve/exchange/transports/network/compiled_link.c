@@ -12,7 +12,7 @@
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 
-typedef enum { SILENT, OTHER_FRAME } Outcome; /* A failure is its errno, negated. */
+typedef enum { SILENT, OTHER_FRAME, BETWEEN_ANSWERS } Outcome; /* A failure is its errno, negated. */
 
 /* The same as `_Lane` in compiled_link.py. */
 typedef struct {
@@ -152,16 +152,17 @@ static int answer(Link *link) {
     return link->sending = NULL, 1;
 }
 
-/* Until another kind of frame has come and no answer is half sent, or nothing has moved for
- * `patience_ms`. */
-int carry(Link *link, int patience_ms) {
+/* Until another kind of frame has come, or nothing has moved for `patience_ms`. If Python
+ * `would_send`, also until no answer is half sent. */
+int carry(Link *link, int patience_ms, bool would_send) {
     for (bool is_other = false;;) {
-        const int sent = answer(link), received = is_other ? 0 : receive(link, &is_other);
+        const int sent = answer(link), received = receive(link, &is_other);
         if (sent < 0 || received < 0) return MIN(sent, received);
-        if (is_other && !link->sending) return OTHER_FRAME;
+        if (is_other) return OTHER_FRAME;
+        if (would_send && !link->sending) return BETWEEN_ANSWERS;
         if (sent || received) continue;
         struct pollfd watched[] = {
-            {link->socket, (is_other ? 0 : POLLIN) | (link->sending ? POLLOUT : 0)},
+            {link->socket, POLLIN | (link->sending ? POLLOUT : 0)},
             {link->bell, POLLIN},
         };
         const int ready = poll(watched, 2, patience_ms);

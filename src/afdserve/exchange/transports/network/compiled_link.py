@@ -10,6 +10,7 @@ import functools
 import math
 import os
 import time
+from collections import deque
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ from typing import Any
 import numpy as np
 
 from afdserve.backends.compiler import load
-from afdserve.errors import ProtocolError
+from afdserve.errors import AfdError, ProtocolError
 from afdserve.exchange.control import channel as frames
 from afdserve.exchange.control.channel import Channel
 from afdserve.exchange.control.fields import Message
@@ -34,7 +35,7 @@ CONSTANTS = {
     "SEQUENCE_SHIFT": layout.SEQUENCE_SHIFT,
     "TOKEN_BITS": layout.TOKEN_BITS,
 }
-SILENT = 0
+SILENT, OTHER_FRAME = 0, 1
 MOST_PATIENCE_MS = 2**31 - 1
 
 
@@ -69,7 +70,7 @@ class CompiledLink:
         """Makes the lanes mapped ones. Only `receive` may read the channel from here on."""
         first, context = lanes[0], lanes[0].context
         self._carry, self._channel, self._lanes = library().carry, channel, lanes
-        self._bell = Doorbell()
+        self._bell, self._held = Doorbell(), deque[Message | None]()
         # Pages that no frame has reached take no memory.
         self._buffer = np.empty(channel.limit + 2 * frames.READ_BYTES, np.uint8)
         self._answered = [
@@ -96,19 +97,34 @@ class CompiledLink:
         )  # fmt: skip
 
     def receive(self, timeout: float) -> Message | None:
-        """The next message that is no request, or None once nothing has moved for `timeout`."""
+        """The next message that is no request, or None once nothing has moved for `timeout`.
+
+        The caller may reply to it, so it is held back while an answer is half sent.
+        """
         channel, link = self._channel, self._link
-        if not channel.flush(timeout):
-            raise ConnectionError("the peer does not read what it is sent")
-        self._buffer[: len(channel.unread)], link.buffered = channel.unread, len(channel.unread)
-        outcome = self._carry(ctypes.byref(link), min(math.ceil(1e3 * timeout), MOST_PATIENCE_MS))
-        if outcome < 0:
-            raise OSError(-outcome, os.strerror(-outcome))
-        channel.unread[:] = self._buffer[: link.buffered].data
-        if outcome == SILENT:
-            return None
-        channel.room_for = self._refuse
-        return channel.receive(0)
+        patience_ms = min(math.ceil(1e3 * timeout), MOST_PATIENCE_MS)
+        while link.sending or not self._held:
+            if len(self._held) > frames.MAX_BACKLOG or not channel.flush(timeout):
+                raise ConnectionError("the peer does not read what it is sent")
+            self._buffer[: len(channel.unread)], link.buffered = channel.unread, len(channel.unread)
+            outcome = self._carry(ctypes.byref(link), patience_ms, bool(self._held))
+            if outcome < 0:
+                raise OSError(-outcome, os.strerror(-outcome))
+            channel.unread[:] = self._buffer[: link.buffered].data
+            if outcome == SILENT:
+                return None
+            if outcome == OTHER_FRAME:
+                self._held.append(self._read_other())
+        return self._held.popleft()
+
+    def _read_other(self) -> Message | None:
+        self._channel.room_for = self._refuse
+        try:
+            return self._channel.receive(0)
+        except AfdError:
+            if self._link.sending:  # The peer would take our refusal for more of its rows.
+                self._channel.shutdown()
+            raise
 
     def _refuse(self, message: Message) -> list[memoryview]:
         """Says why C would not take a request. The session deals with one for no lane."""
