@@ -194,3 +194,8 @@ def test_the_manual_names_every_flag():
     (commands,) = cli.build_parser()._subparsers._group_actions
     flags = {*commands.choices["plan"]._option_string_actions} - {"-h", "--help"}
     assert [flag for flag in flags if f"`{flag}" not in text] == []
+
+
+def test_no_host_memory_is_planned_for_a_model_that_a_cpu_rank_cannot_build(folder, capsys):
+    result = plan_json(capsys, folder(QWEN3_30B | {"model_type": "deepseek_v4"}), "--gpus 1")
+    assert not result["afd"] and any("cannot build deepseek_v4" in x for x in result["notes"])

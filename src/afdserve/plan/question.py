@@ -30,6 +30,7 @@ from afdserve.vllm_plugin.quantised.scheme import scheme_of
 PLAN_VERSION = 1
 DEFAULT_GPU = GPUS["h100"]
 AFD_ROWS, PLAIN_ROWS = 6, 2
+BUILT_ONLY_ON_A_GPU = ("deepseek_v4",)
 Fit = dict[str, Any] | None
 """How well the profiles are predicted."""
 
@@ -123,6 +124,9 @@ def _layout_notes(args: Namespace, plan: Plan, layout: Layout, hosts: int) -> It
 
 
 def _loads_on_host(model: Model, notes: list[str]) -> bool:
+    if (kind := model.config.get("model_type")) in BUILT_ONLY_ON_A_GPU:
+        notes.append(f"vLLM cannot build {kind} on a CPU, so host memory cannot hold its experts.")
+        return False
     try:
         if scheme := scheme_of(model.config):
             scheme.check()
