@@ -29,27 +29,8 @@ from afdserve.ffn.executor import IN_FLIGHT, MAX_BATCH_TOKENS, Queue, QueuedExec
 from afdserve.placement import entry
 
 BUCKETS = (
-    1,
-    2,
-    4,
-    8,
-    16,
-    32,
-    48,
-    64,
-    96,
-    128,
-    192,
-    256,
-    384,
-    512,
-    768,
-    1024,
-    1536,
-    2048,
-    3072,
-    4096,
-)
+    1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096,
+)  # fmt: skip
 """Token counts with graphs. A larger batch runs long enough to hide its launches."""
 ROW_BYTES = 8 * COLUMNS.value
 TABLE_BYTES = ROWS.value * ROW_BYTES
