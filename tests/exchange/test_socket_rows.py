@@ -181,7 +181,7 @@ def test_a_tenant_that_does_not_read_its_answer_delays_nobody(pool):
         assert select.select([channel.socket], [], [], 30)[0]
         assert_answers(steady, 9)
         assert len(channel.socket.recv(8192 * ROW, socket.MSG_PEEK)) < 8192 * ROW
-    eventually(lambda: far.is_closed)
+    eventually(lambda: far.is_closed and not far._backlog)
 
 
 @pytest.mark.parametrize("message", [Dispatch(0, 1, 0), BEAT], ids=["skips", "heartbeats"])

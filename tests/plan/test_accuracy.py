@@ -27,14 +27,15 @@ def h100(config, card="h100"):
 
 
 @pytest.mark.parametrize(
-    "name", ["attention", "ffn", "experts-deepseek-v2-lite", "experts-deepseek-v3"]
+    ("name", "rows"),
+    [("attention", 23), ("ffn", 8), ("experts-deepseek-v2-lite", 14), ("experts-deepseek-v3", 14)],
 )
-def test_steps_are_predicted_at_sizes_that_were_not_fitted(name):
+def test_steps_are_predicted_at_sizes_that_were_not_fitted(name, rows):
     found = measurements(read_profile(PROFILES / f"{name}.json"), name, GPUS["h100"])
     tuning = DEFAULT_TUNING._replace(front_s=0)  # That profile's halves shared a stream.
     own = [x for x in found if not x.name.endswith(FITTED_ON) and not x.name.startswith("vllm")]
     errors = {x.name: x.error(tuning) for x in own}
-    assert len(errors) >= 8 and {k: x for k, x in errors.items() if abs(x) > 0.15} == {}
+    assert len(errors) == rows and {k: x for k, x in errors.items() if abs(x) > 0.15} == {}
 
 
 @pytest.mark.parametrize(
@@ -89,7 +90,8 @@ def test_steps_with_resident_experts(experts, rates, hit_rates, measured_ms):
 )
 def test_all_layers_in_16_gib_and_with_vllms_offload(kind, share, measured_ms):
     works = Work(1, 256), Work(8, 64), Work(0, 0, 512, 256), Work(0, 0, 4096, 2048)
-    for work, hit_rate, ms in zip(works, (0.58, 0.34, 0.1, 0.1), measured_ms, strict=False):
+    for at, ms in enumerate(measured_ms):
+        work, hit_rate = works[at], (0.58, 0.34, 0.1, 0.1)[at]
         host = Host(52.5e9, 80.6e9, hit_rate)
         server = kind(h100(QWEN3_30B), 1, 1, host=host, requests=8, share=share)
         assert 1e3 * server.step(work, work.tokens).seconds == pytest.approx(ms, rel=0.2)
