@@ -32,8 +32,11 @@ COUNT_STRIDE = tl.constexpr(8)
 """Counters that share a cache sector would be incremented one after another."""
 WRITTEN = tl.constexpr(1)
 """Beside an expert's count of picks is a counter for the layer's use, which starts at 0."""
-ROUTING_TOKENS = tl.constexpr(32)
+ROUTING_TOKENS = tl.constexpr(4)
+"""A program is one warp, whose threads then share their results without a barrier."""
 ANSWER_COLUMNS = tl.constexpr(1024)
+ANSWER_REGISTERS = 64
+"""Left to itself the compiler takes 32, and then reads a token's parts one after another."""
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -42,7 +45,7 @@ def _route(  # type: ignore[no-untyped-def]
     COUNT: tl.constexpr, K: tl.constexpr, ROW_BYTES: tl.constexpr, CAPACITY: tl.constexpr,
     FP8_ROW_BYTES: tl.constexpr, PROGRESS: tl.constexpr, BLOCK_K: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
-    """Routing is in host memory, so it is read for many tokens at once, in few transactions."""
+    """Routing is in host memory, so it is read for several tokens at once, in few transactions."""
     after_previous(EARLY)
     if tl.program_id(0) == 0:
         tl.store(progress + tl.arange(0, PROGRESS), 0)
@@ -95,16 +98,18 @@ def _answer(  # type: ignore[no-untyped-def]
     COUNT: tl.constexpr, H: tl.constexpr, PARTS: tl.constexpr, BLOCK_E: tl.constexpr,
     EARLY: tl.constexpr,
 ):  # fmt: skip
-    after_previous(EARLY)
     token = tl.program_id(0).to(tl.int64)
     h = tl.program_id(1) * ANSWER_COLUMNS + tl.arange(0, ANSWER_COLUMNS)
     answer_at = tl.load(records + token * FIELDS + ANSWER_AT)
+    held = ()
+    for part in tl.static_range(PARTS):
+        is_held = True if ids is None else tl.load(ids + token * PARTS + part) < COUNT
+        held += (is_held,)  # type: ignore[assignment]
+    after_previous(EARLY)
     total = tl.zeros([ANSWER_COLUMNS], tl.float32)
     for part in tl.static_range(PARTS):
-        pick, defined, weight = token * PARTS + part, h < H, 1.0
-        if ids is not None:
-            defined &= tl.load(ids + pick) < COUNT
-            weight = tl.load(weights + pick)
+        pick, defined = token * PARTS + part, (h < H) & held[part]
+        weight = 1.0 if ids is None else tl.load(weights + pick)
         values = tl.load(parts + pick * H + h, defined, other=0.0, eviction_policy="evict_first")
         total += weight * values.to(tl.float32)
     answer = tl.multiple_of(answer_at.to(parts.dtype), 16)
@@ -170,7 +175,7 @@ class Batch:
             self.table, self.records, self.ids, self.weights, self.counts, self.picks,
             self.progress, tokens, self.experts, self.top_k, self.hidden[0].nbytes, self.capacity,
             fp8_row_bytes(self.hidden_size), len(self.progress),
-            triton.next_power_of_2(self.top_k), **self.early,
+            triton.next_power_of_2(self.top_k), num_warps=1, **self.early,
         )  # fmt: skip
 
     def gather(self, tokens: int, *, only_far: bool) -> None:
@@ -190,7 +195,7 @@ class Batch:
         _answer[(len(parts), triton.cdiv(self.hidden_size, ANSWER_COLUMNS.value))](
             self.records, parts, self.ids if by_pick else None, self.weights, self.counts,
             self.load, count, self.hidden_size, self.top_k if by_pick else 1,
-            triton.next_power_of_2(count), **self.early,
+            triton.next_power_of_2(count), maxnreg=ANSWER_REGISTERS, **self.early,
         )  # fmt: skip
 
     def through(self, layer: Callable[..., torch.Tensor], tokens: int) -> None:
