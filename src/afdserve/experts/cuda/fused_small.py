@@ -130,7 +130,7 @@ def _launch(
 ) -> None:  # fmt: skip
     count, height, depth = matrices.shape
     lines, step = math.gcd(tile.lines, height), math.gcd(tile.step, depth)
-    picks = tokens * batch.top_k
+    tile, picks = tile._replace(step=step).for_depth(depth), tokens * batch.top_k
     items = min(picks, count + picks // tile.picks) * (height // lines)
     described = TensorDescriptor.from_tensor(matrices.view(-1, depth), [lines, step])
     _multiply[(min(items, tile.waves * backend_of(batch.device).multiprocessors or items),)](

@@ -78,8 +78,7 @@ class SlotExperts:
                     triton.next_power_of_2(depth), num_warps=8, **self._early,
                 )  # fmt: skip
                 rows, shared = spare, 1
-            # With more stages than steps, Triton 3.6 makes a race of the packed product on Hopper.
-            tile = tile._replace(stages=min(tile.stages, triton.cdiv(depth, tile.step)))
+            tile = tile.for_depth(depth)
             items = min(total, experts + total // tile.picks) * triton.cdiv(height, tile.lines)
             multiply[(min(items, tile.waves * self._card.multiprocessors or items),)](
                 *matrices[which], rows, *results, groups, order, experts,

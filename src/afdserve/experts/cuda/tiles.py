@@ -3,7 +3,7 @@
 The tables come from a search on an H100 at Qwen3-30B-A3B's shape, over uniform and skewed routing.
 """
 
-from math import inf
+from math import ceil, inf
 from typing import NamedTuple
 
 
@@ -19,6 +19,10 @@ class Tile(NamedTuple):
     """Whether to ask the cache to keep the results, so that the weights do not push them out."""
     waves: int = 0
     """Programs for each multiprocessor, which then loop. With 0 each tile gets its own."""
+
+    def for_depth(self, depth: int) -> "Tile":
+        """With more stages than steps, Triton 3.6 can make a race of a product on Hopper."""
+        return self._replace(stages=min(self.stages, ceil(depth / self.step)))
 
 
 def _both(tile: Tile) -> tuple[Tile, Tile]:
