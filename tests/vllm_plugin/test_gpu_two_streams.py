@@ -23,6 +23,7 @@ class Model(torch.nn.Module):
     def forward(self, positions, hidden, ids, shares):
         for layer in range(toy.LAYERS):
             hidden = get_forward_context().attn_metadata["layer"](hidden)
+            self.switch.routed()
             hidden = hidden + self.exchange.compute(
                 layer, hidden, ids, shares,
                 lane=self.switch.current, meanwhile=self.switch.switch, split=True,

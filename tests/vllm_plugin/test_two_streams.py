@@ -60,6 +60,8 @@ def run_step(capturing=True):
                 device.launch("front", switch.current, layer)
                 assert get_forward_context().attn_metadata["layer"] == switch.current
                 device.launch("back", switch.current, layer)
+                switch.routed()
+                device.launch("dispatch", switch.current, layer)
                 switch.switch()
             device.launch("front", switch.current, LAYERS)
             return positions
@@ -80,11 +82,20 @@ def side_by_side(before):
     return {(a, b) for a, b in pairs if a not in before[b] and b not in before[a]}
 
 
-def test_a_front_runs_beside_the_other_halfs_back_and_nothing_else_overlaps():
-    assert side_by_side(run_step()) == {
+def test_a_front_runs_beside_the_other_halfs_back_and_only_dispatches_overlap_otherwise():
+    assert {pair for pair in side_by_side(run_step()) if "dispatch" not in str(pair)} == {
         (("back", half, layer), ("front", 1 - half, layer + half))
         for half in range(2)
         for layer in range(LAYERS)
+    }
+
+
+def test_a_dispatch_is_not_waited_for_until_the_other_halfs_next_front():
+    assert {pair for pair in side_by_side(run_step()) if "dispatch" in str(pair)} == {
+        (("dispatch", half, layer), (part, 1 - half, layer + half))
+        for half in range(2)
+        for layer in range(LAYERS)
+        for part in (("front", "back", "dispatch") if layer + half < LAYERS else ("front",))
     }
 
 

@@ -127,6 +127,7 @@ class RemoteMethod(FusedMoEMethodBase):
         rows = range(len(x) * rank // ranks, len(x) * (rank + 1) // ranks)
         if seam.in_dummy_run and not seam.exchange.backend.capturing():
             rows = range(0)
+        seam.halves.routed()
         return seam.exchange.compute(
             layer.index, x, topk_ids, topk_weights,
             lane=seam.halves.current, rows=rows, meanwhile=meanwhile,

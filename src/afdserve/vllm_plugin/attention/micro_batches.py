@@ -43,6 +43,7 @@ class MicroBatchSwitch:
         self.current = 0
         self.put_aside: Callable[[], list[Restore]] = list
         """Saves what the current half has in places that both halves use."""
+        self.on_routed: Callable[[], None] | None = None
         self._running = [False, False]
         self._may_run = [threading.Semaphore(0), threading.Semaphore(0)]
         # One lasting thread, so that its cuBLAS handle exists before any capture.
@@ -52,6 +53,11 @@ class MicroBatchSwitch:
     def splitting(self) -> bool:
         """Whether a split step is under way."""
         return any(self._running)
+
+    def routed(self) -> None:
+        """Say that the current half has only its dispatch left before it switches."""
+        if self.splitting and self.on_routed:
+            self.on_routed()
 
     def switch(self) -> None:
         """Let the other half run until it switches or ends. Does nothing in an unsplit step."""
@@ -203,7 +209,7 @@ class SplittingModel:
                     output = tree_map(torch.clone, output)
                 return output
 
-        switch.put_aside = put_aside
+        switch.put_aside, switch.on_routed = put_aside, streams.end_back if streams else None
         with streams.step() if streams else contextlib.nullcontext():
             outputs = switch.run(forward, forward)
         return tree_map(lambda first, second: torch.cat([first, second]), *outputs)

@@ -1,14 +1,16 @@
 """In a captured graph, each half of a step gets a stream, so that their small kernels run together.
 
 A half's *turn* lasts from one dispatch to its next. Its *front* combines the answers and makes the
-next layer's queries, keys and values. Its *back* is attention, the router and the dispatch.
+next layer's queries, keys and values. Its *back* is attention and the router. Then it dispatches.
 
-    first half:   back | front | . . . . | back
-    second half:  front| . . . | back    | front
+    first half:   back            | dispatch, front | back
+    second half:  dispatch, front | back            | dispatch, front
 
-Fronts run one after the other, and so do backs. So no layer ever runs beside itself, attention's
-workspaces have one user at a time, and dispatches keep their order. Unordered streams would also
-fall into step: attention fills the device, so both halves would dispatch, and wait, together.
+Fronts run one after the other, and so do backs. So no layer ever runs beside itself, and
+attention's workspaces have one user at a time. A dispatch touches only its own lane, so nothing
+waits for it. The router stays in the back, or attention would fill the device and hold it up.
+Unordered streams would fall into step for that reason: both halves would dispatch, and wait,
+together.
 """
 
 import contextlib
@@ -37,7 +39,7 @@ class TwoStreams:
     def __init__(self, streams: Any) -> None:
         """`streams` is torch's module for the device."""
         self._streams, self._second = streams, streams.Stream()
-        self._in_front = False
+        self._in_front = self._in_back = False
 
     @contextlib.contextmanager
     def step(self) -> Iterator[None]:
@@ -46,7 +48,7 @@ class TwoStreams:
         try:
             yield
         finally:
-            first.wait_event(self._back_done)
+            first.wait_event(self._second.record_event())
 
     @contextlib.contextmanager
     def half(self, index: int) -> Iterator[None]:
@@ -62,13 +64,14 @@ class TwoStreams:
 
     def begin_back(self) -> None:
         if self._in_front:
-            stream, self._in_front = self._streams.current_stream(), False
+            stream, self._in_front, self._in_back = self._streams.current_stream(), False, True
             self._front_done = stream.record_event()
             stream.wait_event(self._back_done)
 
     def end_back(self) -> None:
         self.begin_back()
-        self._back_done = self._streams.current_stream().record_event()
+        if self._in_back:
+            self._back_done, self._in_back = self._streams.current_stream().record_event(), False
 
     def watching(self, metadata: dict[str, Any]) -> dict[str, Any]:
         """Every back end looks its metadata up before it touches the cache, also when compiled."""
