@@ -20,6 +20,7 @@ from afdserve.exchange.lane.remote import RankContext
 from afdserve.exchange.lane.stream import StreamLane
 from afdserve.exchange.transports.local.descriptors import describe
 from afdserve.exchange.transports.local.ffn_end import MappedLane
+from afdserve.ffn import cuda_executor
 from afdserve.ffn.cuda_executor import CudaExecutor
 from afdserve.placement import NOBODY, Placement
 from tests import toy
@@ -36,8 +37,9 @@ class RecordingBackend(CpuBackend):
         super().__init__(toy.CPU)
         self.woken = []
 
-    def wait_for_value(self, address, value, size):
-        self.woken.append(ctypes.string_at(address, size) == value.to_bytes(size, "little"))
+    def wait_for_value(self, address, value, size, count):
+        for at in range(address, address + size * count, size):
+            self.woken.append(ctypes.string_at(at, size) == value.to_bytes(size, "little"))
 
 
 class InterpretedLane(StreamLane):
@@ -165,6 +167,7 @@ def check_many_shards():
 
 def main():
     stream.ROUTING_BLOCK = tl.constexpr(8)  # So that a request takes several.
+    stream.system_fence = cuda_executor.system_fence = lambda: None  # It runs no assembly.
     check_fused_experts()
     check_quantised_rows()
     executors = [executor(held) for held in HELD]

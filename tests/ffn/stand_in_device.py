@@ -1,6 +1,7 @@
 """A GPU's executor whose device is a thread, which knows only what the tables tell it."""
 
 import ctypes
+import itertools
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -21,33 +22,34 @@ def tensor_at(address, dtype, *shape):
 
 
 class StandInDevice(CudaExecutor):
-    def __init__(self, rank, before):
+    def __init__(self, rank, before, streams=1):
         held = shard_experts(rank.shard, rank.shards, toy.EXPERTS)
         layers = [toy.dense_layer(toy.weights(layer, held)) for layer in range(toy.LAYERS)]
         super().__init__(layers, held, toy.IDENTITY, toy.CPU)
-        self.stream, self._before = ThreadPoolExecutor(1), before
+        self.stream, self._before = ThreadPoolExecutor(streams), before
         self.launched_from_python = 0
-        graphs = [layer << 16 | tokens for layer in range(toy.LAYERS) for tokens in BUCKETS]
-        self._replay = Launch(lambda graph, _: self._enqueue(graph >> 16, graph & 0xFFFF))
+        keys = itertools.product(range(toy.LAYERS), BUCKETS, range(IN_FLIGHT))
+        graphs = [layer << 16 | tokens << 8 | table for layer, tokens, table in keys]
+        self._replay = Launch(lambda x, _: self._enqueue(x & 0xFF, x >> 16, x >> 8 & 0xFF))
         queue = self.queue
         queue.launch, queue.bucket_count = ctypes.cast(self._replay, ctypes.c_void_p), len(BUCKETS)
         queue.graphs = (ctypes.c_void_p * len(graphs))(*graphs)
         queue.buckets = (ctypes.c_int64 * len(BUCKETS))(*BUCKETS)
 
-    def _launch(self, layer, tokens):
+    def _launch(self, table, layer, tokens):
         self.launched_from_python += 1
-        self._enqueue(layer, tokens)
+        self._enqueue(table, layer, tokens)
 
-    def _enqueue(self, layer, tokens):
-        self.stream.submit(self._compute, layer, tokens)
+    def _enqueue(self, table, layer, tokens):
+        self.stream.submit(self._compute, table, layer, tokens)
         return 0
 
     @torch.inference_mode()
-    def _compute(self, layer, most):
+    def _compute(self, table, layer, most):
         self._before()
-        completed, end = ctypes.c_int64.from_address(self.queue.completed), 0
+        done, end = tensor_at(self.queue.done, torch.int64, IN_FLIGHT), 0
         tables = tensor_at(self.queue.tables, torch.int64, IN_FLIGHT, ROWS.value, COLUMNS.value)
-        for row in tables[(completed.value + 1) % IN_FLIGHT].tolist():
+        for row in tables[table].tolist():
             start, stop, hidden, picks, weights, answer, _, first = row[:8]
             if stop:
                 assert start == end and (end := stop) <= most
@@ -57,4 +59,4 @@ class StandInDevice(CudaExecutor):
                     tensor_at(picks, torch.int32, *narrow) - first,
                     tensor_at(weights, torch.float32, *narrow),
                 )
-        completed.value += 1
+        done[table] = 1

@@ -1,6 +1,8 @@
 """Both loops on real lanes, with an executor on their own thread and with one that has a queue."""
 
+import itertools
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -14,18 +16,19 @@ from afdserve.exchange.transports.local.ffn_end import MappedLane
 from afdserve.exchange.transports.network.copied_lane import CopiedLane
 from afdserve.ffn import choice, loop, scheduler
 from afdserve.ffn.compiled import library
+from afdserve.ffn.executor import IN_FLIGHT
 from afdserve.ffn.rank import FfnRank
 from tests import toy
-from tests.ffn.stand_in_device import StandInDevice
+from tests.ffn.stand_in_device import StandInDevice, tensor_at
 from tests.toy import Deployment, assert_answers, eventually
 
 PATIENT = {"connector_extra_config": {"sync_wait_ms": 10_000, "piece_tokens": 1000}}
 
 
-def queued_ffn(d, rank=0, before=lambda: None):
+def queued_ffn(d, rank=0, before=lambda: None, streams=1):
     server = FfnRank(d.config, rank)
     server.identify(toy.IDENTITY)
-    server.device = StandInDevice(server, before)
+    server.device = StandInDevice(server, before, streams)
     d.callback(server.device.stream.shutdown)
     return d._serve(server, server.device)
 
@@ -114,6 +117,27 @@ def test_a_word_out_of_range_drops_that_lane_alone(start_ffn, fault):
         eventually(lambda: fault in bad.links[0].problem)
         assert memory.stamp[0] == 0
         assert_answers(good, 3)
+
+
+def test_a_batch_that_overtakes_another_is_not_taken_for_it(each_loop):
+    gate, arrivals = Gate(), itertools.count()
+    with Deployment(connector_extra_config={"sync_wait_ms": 0}) as d:
+        ffn = queued_ffn(d, before=lambda: next(arrivals) % 3 or gate(), streams=2)
+        slow, quick = d.attention(0), d.attention(1)
+        done = tensor_at(ffn.device.queue.done, torch.int64, IN_FLIGHT)
+        for seed in range(2):  # The slow batch has each table in turn.
+            requests = {slow: toy.batch(2, seed), quick: toy.batch(3, seed)}
+            dispatch(slow, 1, requests[slow])
+            assert gate.reached.acquire(timeout=30)
+            dispatch(quick, 1, requests[quick])
+            eventually(lambda: ffn.report()[0]["batches"] % 3 == 2 and done.sum() == 1)
+            time.sleep(0.05)
+            assert slow.lanes[0].memory.unanswered(0, 0)
+            gate.open.release()
+            for exchange, request in requests.items():
+                exchange.lanes[0].combine(out := torch.empty_like(request[0]))
+                torch.testing.assert_close(out, toy.expected(1, *request))
+            assert_answers(quick, 1, layer=0)
 
 
 def test_a_late_answer_is_stamped_and_wakes_nobody(start_ffn):

@@ -101,8 +101,9 @@ class Backend(ABC):
 
     # Signals and kernels.
 
-    def wait_for_value(self, address: int, value: int, size: int = 4) -> None:
-        """With `graphs`: hold the stream, running no kernel, until 4 or 8 bytes are `value`."""
+    def wait_for_value(self, address: int, value: int, size: int = 4, count: int = 1) -> None:
+        """With `graphs`: hold the stream, running no kernel, until each of `count` words in a row
+        has been `value`. A word has 4 or 8 bytes."""
         raise NotImplementedError(f"{self.device} has no stream that can wait")
 
     @property

@@ -26,6 +26,8 @@ class ExpertBank(ABC):
 
     takes_fp8_rows = False
     """Whether `serve` accepts rows that were quantised at dispatch, and answers them the same."""
+    keeps_to_its_batch = False
+    """Whether `serve` has no scratch memory but the batch's, so that two can run side by side."""
 
     @classmethod
     def of(cls, layer: ExpertWeights, total: int) -> Self | None:

@@ -2,23 +2,29 @@
 
 A graph is captured for each layer and bucket of token counts. It holds no lane's address: the
 host writes a table of the batch's requests to pinned memory, and the graph's first kernel reads
-it. So lanes come and go without capturing again. The last kernel counts the batch as complete, and
-the host then stamps the lanes, while the device is already at the next batch.
+it. So lanes come and go without capturing again. The last kernel marks the table as done, and the
+host then stamps the lanes, while the device is already at the next batch.
+
+Where the kernels allow it, each of the batches in flight has buffers and a stream of its own. One's
+rows and answers then cross the link while the other computes.
 """
 
 import bisect
 import ctypes
+import itertools
 import struct
 from collections import deque
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 
 from afdserve.backends import backend_of
-from afdserve.backends.cuda.driver import GraphLauncher
+from afdserve.backends.cuda.driver import GraphLauncher, hurry_small_kernels
 from afdserve.backends.cuda.early_launch import after_previous
+from afdserve.backends.cuda.fence import system_fence
 from afdserve.backends.memory import HostRegion
 from afdserve.exchange.control.messages import Identity
 from afdserve.exchange.lane.layout import dtype_of
@@ -34,25 +40,22 @@ BUCKETS = (
 """Token counts with graphs. A larger batch runs long enough to hide its launches."""
 ROW_BYTES = 8 * COLUMNS.value
 TABLE_BYTES = ROWS.value * ROW_BYTES
-TABLES = tl.constexpr(IN_FLIGHT)
 SPAN = struct.Struct("2q")
 
 
 @triton.jit
-def _fetch(tables, table, completed, EARLY: tl.constexpr):  # type: ignore[no-untyped-def]
-    """Copy this batch's table from the host, each word once and in wide reads."""
+def _fetch(on_host, table, EARLY: tl.constexpr):  # type: ignore[no-untyped-def]
+    """Copy the table from the host, each word once and in wide reads."""
     after_previous(EARLY)
     cells = tl.arange(0, ROWS * COLUMNS)
-    source = tables + (tl.load(completed) + 1) % TABLES * (ROWS * COLUMNS)
-    tl.store(table + cells, tl.load(source + cells, cache_modifier=".cv"))
+    tl.store(table + cells, tl.load(on_host + cells, cache_modifier=".cv"))
 
 
 @triton.jit
-def _finish(completed, completed_on_host, EARLY: tl.constexpr):  # type: ignore[no-untyped-def]
-    """The system-wide atomic is there as a fence between the answers and the count."""
+def _finish(done, EARLY: tl.constexpr):  # type: ignore[no-untyped-def]
     after_previous(EARLY)
-    serial = tl.atomic_add(completed, 1, sem="acq_rel", scope="sys") + 1
-    tl.store(completed_on_host, serial)
+    system_fence()
+    tl.store(done, 1)
 
 
 class CudaExecutor(QueuedExecutor):
@@ -65,51 +68,63 @@ class CudaExecutor(QueuedExecutor):
     ) -> None:
         super().__init__(layers, experts)
         self.takes_fp8_rows = all(bank.takes_fp8_rows for bank in self.banks)
-        self._backend = backend_of(device)
-        self._batch = Batch(
-            len(experts), identity.hidden_size, identity.top_k, dtype_of(identity),
-            MAX_BATCH_TOKENS, device,
-        )  # fmt: skip
-        self._region = HostRegion(IN_FLIGHT * TABLE_BYTES + 8)
-        on_device = self._backend.view(self._region).view(torch.int64)
-        self._completed_count = self._region.view[-8:].cast("q")
-        self._tables, self._completed_on_host = on_device[:-1], on_device[-1:]
-        self._completed = torch.zeros(1, dtype=torch.int64, device=device)
-        self._replays: dict[tuple[int, int], Callable[[], None]] = {}
+        self._backend, self._module = backend_of(device), torch.get_device_module(device)
+        sizes = len(experts), identity.hidden_size, identity.top_k
+        count = IN_FLIGHT if all(bank.keeps_to_its_batch for bank in self.banks) else 1
+        self._batches = [
+            Batch(*sizes, dtype_of(identity), MAX_BATCH_TOKENS, device) for _ in range(count)
+        ]
+        self._streams = [self._module.Stream() for _ in range(count)]
+        self._region = HostRegion(IN_FLIGHT * (TABLE_BYTES + 8))
+        on_device, done_at = self._backend.view(self._region), IN_FLIGHT * TABLE_BYTES
+        self._tables = on_device[:done_at].view(torch.int64).view(IN_FLIGHT, -1)
+        self._done = on_device[done_at:].view(torch.int64)
+        self._done_on_host = self._region.view[done_at:].cast("q")
+        self._replays: dict[tuple[int, int, int], Callable[[], None]] = {}
         tables = self._region.data.data_ptr()
-        self.queue = Queue(tables, tables + IN_FLIGHT * TABLE_BYTES, COLUMNS.value)
+        self.queue = Queue(tables, tables + done_at, COLUMNS.value)
+        self._started = 0
         self._in_flight: deque[tuple[int, list[Request]]] = deque()
 
-    def _launch(self, layer: int, tokens: int) -> None:
-        batch = self._batch
-        _fetch[(1,)](self._tables, batch.table, self._completed, num_warps=8, **batch.early)
-        self.banks[layer].serve(batch, tokens)
-        _finish[(1,)](self._completed, self._completed_on_host, num_warps=1, **batch.early)
+    def _stream(self, table: int) -> Any:
+        return self._streams[table % len(self._streams)]
+
+    def _launch(self, table: int, layer: int, tokens: int) -> None:
+        batch = self._batches[table % len(self._batches)]
+        with self._module.stream(self._stream(table)):
+            _fetch[(1,)](self._tables[table], batch.table, num_warps=8, **batch.early)
+            self.banks[layer].serve(batch, tokens)
+            _finish[(1,)](self._done[table:], num_warps=1, **batch.early)
 
     def warm_up(self) -> None:
         """Compile every kernel and size every workspace, on empty batches."""
-        for tokens in (MAX_BATCH_TOKENS, *reversed(BUCKETS)):
-            for layer in range(len(self.banks)):  # Layers may differ in dtype and kernel.
-                self._launch(layer, tokens)
+        torch.cuda.synchronize()  # Weights and buffers were written on another stream.
+        sizes, layers = (MAX_BATCH_TOKENS, *reversed(BUCKETS)), range(len(self.banks))
+        for tokens, layer, table in itertools.product(sizes, layers, range(IN_FLIGHT)):
+            self._launch(table, layer, tokens)  # Layers may differ in dtype and kernel.
         torch.cuda.synchronize()
 
     def capture(self) -> None:
         """Call after `warm_up`."""
-        pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.current_stream()
-        handles = (ctypes.c_void_p * (len(self.banks) * len(BUCKETS)))()
-        with torch.cuda.stream(torch.cuda.Stream()):
-            for bucket, tokens in reversed(list(enumerate(BUCKETS))):
-                for layer in range(len(self.banks)):
-                    graph = torch.cuda.CUDAGraph()
-                    graph.capture_begin(pool, capture_error_mode="thread_local")
-                    self._launch(layer, tokens)
-                    graph.capture_end()
-                    self._replays[layer, tokens] = GraphLauncher(graph, stream)
-                    handles[layer * len(BUCKETS) + bucket] = graph.raw_cuda_graph_exec()
+        pools = {stream: torch.cuda.graph_pool_handle() for stream in self._streams}
+        keys = list(itertools.product(range(len(self.banks)), BUCKETS, range(IN_FLIGHT)))
+        handles = {}
+        for key in sorted(keys, key=lambda key: -key[1]):  # The largest sizes its pool.
+            (layer, tokens, table), graph = key, torch.cuda.CUDAGraph(keep_graph=True)
+            with torch.cuda.stream(stream := self._stream(table)):
+                graph.capture_begin(pools[stream], capture_error_mode="thread_local")
+                self._launch(table, layer, tokens)
+                graph.capture_end()
+            if len(self._streams) > 1:  # Or rows would wait behind all of the other batch's tiles.
+                hurry_small_kernels(graph)
+            graph.instantiate()
+            self._replays[key] = GraphLauncher(graph, stream)
+            handles[key] = graph.raw_cuda_graph_exec()
         torch.cuda.synchronize()
         queue = self.queue
         queue.launch = ctypes.cast(ctypes.CDLL("libcuda.so.1").cuGraphLaunch, ctypes.c_void_p)
-        queue.stream, queue.graphs = stream.cuda_stream, handles
+        queue.streams[:] = [self._stream(table).cuda_stream for table in range(IN_FLIGHT)]
+        queue.graphs = (ctypes.c_void_p * len(keys))(*(handles[key] for key in keys))
         queue.buckets, queue.bucket_count = (ctypes.c_int64 * len(BUCKETS))(*BUCKETS), len(BUCKETS)
 
     def constants(self, request: Request) -> Sequence[int]:
@@ -120,36 +135,38 @@ class CudaExecutor(QueuedExecutor):
             request.lane.context.shard
         )
 
-    def launch(self, layer: int, tokens: int) -> None:
+    def launch(self, table: int, layer: int, tokens: int) -> None:
         if tokens <= BUCKETS[-1] and self._replays:
-            self._replays[layer, BUCKETS[bisect.bisect_left(BUCKETS, tokens)]]()
+            self._replays[layer, BUCKETS[bisect.bisect_left(BUCKETS, tokens)], table]()
         else:
             # Kernels are specialised on divisibility, and compiling one would stall every lane.
-            self._launch(layer, min(tokens + -tokens % 16, MAX_BATCH_TOKENS))
+            self._launch(table, layer, min(tokens + -tokens % 16, MAX_BATCH_TOKENS))
 
     def start(self, batch: list[Request]) -> None:
-        serial = 1 + (self._in_flight[-1][0] if self._in_flight else self._completed_count[0])
-        table, tokens = [], 0
+        table, rows, tokens = self._started % IN_FLIGHT, [], 0
         for request in batch:
             if not request.addresses:
                 cells = *(part.data_ptr() for part in request.rows), *self.constants(request)
                 request.addresses = struct.pack(f"{len(cells)}q", *cells)
             row = SPAN.pack(tokens, tokens + request.tokens) + request.addresses
-            table.append(row.ljust(ROW_BYTES, b"\0"))
+            rows.append(row.ljust(ROW_BYTES, b"\0"))
             tokens += request.tokens
-        at = serial % IN_FLIGHT * TABLE_BYTES
-        self._region.view[at : at + TABLE_BYTES] = b"".join(table).ljust(TABLE_BYTES, b"\0")
-        self.launch(batch[0].layer, tokens)
-        self._in_flight.append((serial, batch))
+        at = table * TABLE_BYTES
+        self._region.view[at : at + TABLE_BYTES] = b"".join(rows).ljust(TABLE_BYTES, b"\0")
+        self._done_on_host[table] = 0
+        self.launch(table, batch[0].layer, tokens)
+        self._started += 1
+        self._in_flight.append((table, batch))
 
     def finished(self) -> list[Request]:
         finished: list[Request] = []
-        while self._in_flight and self._in_flight[0][0] <= self._completed_count[0]:
+        while self._in_flight and self._done_on_host[self._in_flight[0][0]]:
             finished += self._in_flight.popleft()[1]
         return finished
 
     def expert_load(self) -> dict[str, int]:
-        return dict(zip(map(str, self.experts), self._batch.load.tolist(), strict=True))
+        loads = zip(*(batch.load.tolist() for batch in self._batches), strict=True)
+        return dict(zip(map(str, self.experts), map(sum, loads), strict=True))
 
     @property
     def has_room(self) -> bool:

@@ -15,11 +15,11 @@ from afdserve.placement import entry
 
 MAX_BATCH_TOKENS = MAX_LANE_TOKENS
 IN_FLIGHT = 2
-"""One batch runs while the next is queued; deciding any earlier would merge fewer requests."""
+"""One batch computes while the next arrives; deciding any earlier would merge fewer requests."""
 
 
 class Executor(ABC):
-    """Called by the FFN rank's loop alone. Batches finish in the order they were started."""
+    """Called by the FFN rank's loop alone. It gives batches back in the order of their starts."""
 
     takes_fp8_rows = False
     """Whether every layer would quantise its rows as dispatch can."""
@@ -52,18 +52,18 @@ class Executor(ABC):
 
 
 class Queue(ctypes.Structure):
-    """How compiled code starts a batch on a device. Batches are numbered from 1."""
+    """How compiled code starts a batch on a device."""
 
     _fields_ = (
         # IN_FLIGHT tables of int64 [MAX_BATCH_REQUESTS, columns], which batches use in turn. A
         # request's row has its start and stop in the batch, where its `rows` lie, and the
         # executor's `constants`. The rest is 0.
         ("tables", ctypes.c_void_p),
-        ("completed", ctypes.c_void_p),  # int64: the number of the last batch that has finished.
+        ("done", ctypes.c_void_p),  # int64 for each table: the host clears it, the device sets it.
         ("columns", ctypes.c_int64),
         ("launch", ctypes.c_void_p),  # int (graph, stream), which returns 0 if it succeeds.
-        ("stream", ctypes.c_void_p),
-        ("graphs", ctypes.POINTER(ctypes.c_void_p)),  # [layers, bucket_count]
+        ("streams", ctypes.c_void_p * IN_FLIGHT),
+        ("graphs", ctypes.POINTER(ctypes.c_void_p)),  # [layers, bucket_count, IN_FLIGHT]
         ("buckets", ctypes.POINTER(ctypes.c_int64)),  # The most tokens of each graph, ascending.
         ("bucket_count", ctypes.c_int64),
     )
@@ -79,8 +79,8 @@ class QueuedExecutor(Executor):
         """They are the same for all requests of a lane that have the same `rows`."""
 
     @abstractmethod
-    def launch(self, layer: int, tokens: int) -> None:
-        """Begin computing the next table."""
+    def launch(self, table: int, layer: int, tokens: int) -> None:
+        """Begin computing the batch in that table."""
 
 
 def _joined(batch: list[Request], part: int, device: torch.device) -> torch.Tensor:

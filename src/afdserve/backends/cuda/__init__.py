@@ -97,8 +97,8 @@ class CudaBackend(Backend):
         stop.synchronize()
         return float(start.elapsed_time(stop)) / 1e3
 
-    def wait_for_value(self, address: int, value: int, size: int = 4) -> None:
-        self._driver.wait_for_value(address, value, size)
+    def wait_for_value(self, address: int, value: int, size: int = 4, count: int = 1) -> None:
+        self._driver.wait_for_value(address, value, size, count)
 
     @property
     def early_launch(self) -> dict[str, Any]:

@@ -10,6 +10,8 @@ from afdserve.backends.memory import HostRegion, Region
 from afdserve.errors import AfdError
 
 _POSIX_FD = driver.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
+LITTLE_SHARED_BYTES = 4096
+"""A matrix product's stages take several times this."""
 
 
 class CudaError(AfdError):
@@ -71,16 +73,31 @@ def attribute(name: str, device: torch.device) -> int:
     return int(call("cuDeviceGetAttribute", which, device.index))
 
 
-def wait_for_value(address: int, value: int, size: int) -> None:
-    """Hold the current stream, with no kernel running, until `size` bytes equal `value`."""
-    stream = torch.cuda.current_stream().cuda_stream
-    equal = driver.CUstreamWaitValue_flags.CU_STREAM_WAIT_VALUE_EQ
-    call(f"cuStreamWaitValue{8 * size}", stream, address, value, int(equal))
+def wait_for_value(address: int, value: int, size: int, count: int) -> None:
+    """As `Backend.wait_for_value`. In a graph all the waits are one node."""
+    kind = getattr(driver.CUstreamBatchMemOpType, f"CU_STREAM_MEM_OP_WAIT_VALUE_{8 * size}")
+    waits = [driver.CUstreamBatchMemOpParams() for _ in range(count)]
+    for at, wait in enumerate(each.waitValue for each in waits):
+        wait.operation, wait.address, wait.value64 = kind, address + at * size, value
+        wait.flags = int(driver.CUstreamWaitValue_flags.CU_STREAM_WAIT_VALUE_EQ)
+    call("cuStreamBatchMemOp", torch.cuda.current_stream().cuda_stream, count, waits, 0)
 
 
 def copy_from_host(target: int, source: int, size: int, stream: int) -> None:
     """Queue a copy from pinned memory. Through torch's tensors that takes several times as long."""
     call("cuMemcpyHtoDAsync", target, source, size, stream)
+
+
+def hurry_small_kernels(graph: torch.cuda.CUDAGraph) -> None:
+    """Let those with little shared memory start before other streams' blocks that wait for room.
+
+    `graph` was made with `keep_graph`, holds only kernels, and is not instantiated yet.
+    """
+    raw, value = driver.CUgraph(graph.raw_cuda_graph()), driver.CUkernelNodeAttrValue()
+    value.priority, priority = -1, driver.CUkernelNodeAttrID.CU_LAUNCH_ATTRIBUTE_PRIORITY
+    for node in call("cuGraphGetNodes", raw, driver.cuGraphGetNodes(raw, 0)[-1]):
+        if call("cuGraphKernelNodeGetParams", node).sharedMemBytes < LITTLE_SHARED_BYTES:
+            call("cuGraphKernelNodeSetAttribute", node, priority, value)
 
 
 class GraphLauncher:

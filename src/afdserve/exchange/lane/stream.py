@@ -4,12 +4,15 @@ The control block is host memory, which a GPU reaches one slow transaction at a 
 kernels that run a program for each row never touch it; a single program does, once each way.
 """
 
+import math
+
 import torch
 import triton
 import triton.language as tl
 
 from afdserve import placement
 from afdserve.backends.cuda.early_launch import after_previous
+from afdserve.backends.cuda.fence import system_fence
 from afdserve.exchange.lane import layout
 from afdserve.exchange.lane.base import LaneContext, Routed, SharedLane
 from afdserve.exchange.lane.fp8_rows import quantise_rows
@@ -19,9 +22,8 @@ from afdserve.exchange.lane.layout import LaneMemory
 # between replays is read from here.
 LAST_REQUEST = tl.constexpr(0)
 PADDING = tl.constexpr(1)
-FENCE = tl.constexpr(2)
-SENT = tl.constexpr(3)
-CHOSEN = tl.constexpr(4)
+SENT = tl.constexpr(2)
+CHOSEN = tl.constexpr(3)
 """From here on, for each shard: whether it was asked, and later its answer's first matrix."""
 
 WAKE_VALUES = tl.constexpr(layout.WAKE_VALUES)
@@ -31,6 +33,10 @@ PLACE_BITS = tl.constexpr(placement.PLACE_BITS)
 NOBODY = tl.constexpr(placement.NOBODY)
 ROUTING_BLOCK = tl.constexpr(1024)
 NO_PART = tl.constexpr(2**31 - 1)
+WARP = 32
+"""A reduction over a whole warp is one instruction, and over fewer threads several."""
+COMBINE_REGISTERS = 128
+"""Left to itself the compiler takes 32, and then reads a token's answers one after another."""
 
 
 @triton.jit
@@ -94,12 +100,10 @@ def _dispatch(  # type: ignore[no-untyped-def]
     tl.store(state + CHOSEN + shard, asked, shard < SHARDS)
 
     after_previous(EARLY)
-    # A system-wide fence, so that whoever sees the request sees all of its rows.
     tl.debug_barrier()
-    tl.atomic_xchg(state + FENCE, skip, sem="acq_rel", scope="sys")
-    tl.debug_barrier()
-    tl.store(state + LAST_REQUEST, skip | count)
+    system_fence()  # Whoever sees the request must see all of its rows.
     tl.store(request + shard, skip | (count * asked), shard < SHARDS)
+    tl.store(state + LAST_REQUEST, skip | count)
     sent_after = sent_before + tl.sum(sent)
     tl.store(state + SENT, sent_after)
     tl.store(sent_total, sent_after)
@@ -212,18 +216,19 @@ class StreamLane(SharedLane):
         context, memory = self.context, self.memory
         identity, wait_for_value = context.identity, context.backend.wait_for_value
         awake = int.from_bytes([layout.wake_value(self._layer)] * self._wait_size, "little")
-        for shard in range(0, context.shards, self._wait_size):
-            wait_for_value(self._wake.data_ptr() + shard, awake, self._wait_size)
+        words = math.ceil(context.shards / self._wait_size)
+        wait_for_value(self._wake.data_ptr(), awake, self._wait_size, words)
         after_wait = self._early | {"launch_pdl": False}  # Nothing may overtake a stream wait.
         _choose_slots[(1,)](
             self._stamp, self._holds, self._firsts, self._fault, self._state, *self._shards,
-            memory.slots, triton.next_power_of_2(memory.slots), num_warps=1, **after_wait,
+            memory.slots, max(triton.next_power_of_2(memory.slots), WARP), num_warps=1,
+            **after_wait,
         )  # fmt: skip
         if context.halts:
             wait_for_value(self._fault.data_ptr(), 0)
         _combine[(len(out),)](
             out, self._picks, self._answers, self._state, identity.hidden_size, identity.top_k,
             context.shards, memory.tokens, memory.slots - len(memory.common),
-            self._block, triton.next_power_of_2(identity.top_k),
+            self._block, triton.next_power_of_2(identity.top_k), maxnreg=COMBINE_REGISTERS,
             **(after_wait if context.halts else self._early),
         )  # fmt: skip

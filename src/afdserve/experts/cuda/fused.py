@@ -46,6 +46,8 @@ def _scratch_rows(batch: Batch, name: str, fp8: bool, *shape: int) -> Rows:
 class FusedExperts(ExpertBank):
     """Computes `reference_experts` for one shard of a layer of `total` experts."""
 
+    keeps_to_its_batch = True
+
     def __init__(self, layer: ExpertWeights, total: int) -> None:
         """Takes `layer.up` over, and reorders its rows in place.
 

@@ -14,7 +14,7 @@ from afdserve.exchange.lane.layout import Rows
 from afdserve.exchange.lane.remote import RankContext, RemoteLane, Request
 from afdserve.ffn.compiled import library
 from afdserve.ffn.compiled.library import Batch, Place, Status, Words
-from afdserve.ffn.executor import Executor, Queue, QueuedExecutor
+from afdserve.ffn.executor import IN_FLIGHT, Executor, Queue, QueuedExecutor
 from afdserve.ffn.loop import Loop, Owner
 from afdserve.ffn.pieces import Piece
 from afdserve.ffn.scheduler import Policy
@@ -125,7 +125,7 @@ class CompiledLoop(Loop):
     def _start(self, address: int) -> None:
         batch = Batch.from_address(address)
         if self._queued:
-            return self._queued.launch(batch.layer, batch.tokens)
+            return self._queued.launch(self._status.started % IN_FLIGHT, batch.layer, batch.tokens)
         if batch.count > 1 and self._staged and self._gather(address, *self._staged):
             rows, place = self._staged
             lane = self._requests[batch.parts[0].lane].lane

@@ -79,7 +79,7 @@ class Place(ctypes.Structure):
 
 class Status(ctypes.Structure):
     _fields_ = (
-        *((name, c_int64) for name in ("in_flight", "was_active", "due")),
+        *((name, c_int64) for name in ("started", "in_flight", "was_active", "due")),
         ("progress_at", c_double),
     )
 

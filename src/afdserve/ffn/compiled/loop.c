@@ -18,14 +18,14 @@ typedef struct {
 
 /* `Queue` in executor.py. All is 0 for an executor that computes on the loop's thread. */
 typedef struct {
-    int64_t *tables, *completed, columns;
+    int64_t *tables, *done, columns;
     int (*launch)(void *graph, void *stream);
-    void *stream, **graphs;
+    void *streams[IN_FLIGHT], **graphs;
     int64_t *buckets, bucket_count;
 } Queue;
 
 typedef struct {
-    int64_t in_flight, was_active, due;
+    int64_t started, in_flight, was_active, due;
     double progress_at;
 } Status;
 
@@ -35,7 +35,6 @@ typedef struct {
     Status *status;
     WorkCounters *counters;
     List due; /* Python is to answer these lanes, or if they are mapped, to refuse their requests. */
-    int64_t started;
     Batch batches[IN_FLIGHT];
 } Loop;
 
@@ -50,7 +49,6 @@ Loop *loop_open(const Policy *policy, const Queue *queue, Status *status, WorkCo
     if (!loop) return NULL;
     scheduler_open(&loop->scheduler, policy);
     loop->queue = *queue, loop->status = status, loop->counters = counters;
-    loop->started = queue->completed ? LOAD(queue->completed) : 0;
     return loop;
 }
 
@@ -140,7 +138,7 @@ static Batch *batch_numbered(Loop *loop, int64_t serial) {
 /* Answers the `count` oldest batches. */
 void loop_finish(Loop *loop, int64_t count) {
     Status *status = loop->status;
-    const int64_t first = loop->started - status->in_flight + 1;
+    const int64_t first = status->started - status->in_flight + 1;
     const double now = clock_s(), seconds = now - status->progress_at;
     int64_t tokens = 0;
     for (int64_t at = 0; at < count; at++) tokens += batch_numbered(loop, first + at)->tokens;
@@ -165,39 +163,44 @@ void loop_finish(Loop *loop, int64_t count) {
 }
 
 void loop_collect(Loop *loop) {
-    const int64_t in_flight = loop->status->in_flight;
-    if (!in_flight || !loop->queue.completed) return;
-    const int64_t running = loop->started - LOAD(loop->queue.completed);
-    if (running < in_flight) loop_finish(loop, in_flight - running);
+    const int64_t *done = loop->queue.done, in_flight = loop->status->in_flight;
+    const int64_t first = loop->status->started - in_flight + 1;
+    int64_t count = 0;
+    while (done && count < in_flight && LOAD(done + (first + count) % IN_FLIGHT)) count++;
+    if (count) loop_finish(loop, count);
 }
 
 /* Writes the batch's table, and returns whether a graph was launched for it. */
-static bool enqueue(const Queue *queue, const Batch *batch, int64_t serial) {
+static bool enqueue(const Queue *queue, const Batch *batch, int64_t table) {
     const int64_t cells = MAX_BATCH_REQUESTS * queue->columns;
-    int64_t *row = memset(queue->tables + serial % IN_FLIGHT * cells, 0, cells * sizeof *row);
+    int64_t *row = memset(queue->tables + table * cells, 0, cells * sizeof *row);
     for (int64_t at = 0, start = 0; at < batch->count; at++, row += queue->columns) {
         row[0] = start, row[1] = start += batch->parts[at].tokens;
         for (int64_t cell = 0; cell < queue->columns - 2 && cell < MOST_CELLS; cell++)
             row[2 + cell] = cell_of(&batch->parts[at], cell);
     }
-    void **graphs = queue->graphs + batch->layer * queue->bucket_count;
-    for (int64_t at = 0; at < queue->bucket_count; at++)
-        if (batch->tokens <= queue->buckets[at]) return !queue->launch(graphs[at], queue->stream);
+    STORE(queue->done + table, 0);
+    for (int64_t at = 0; at < queue->bucket_count; at++) {
+        const int64_t graph = (batch->layer * queue->bucket_count + at) * IN_FLIGHT + table;
+        if (batch->tokens <= queue->buckets[at])
+            return !queue->launch(queue->graphs[graph], queue->streams[table]);
+    }
     return false;
 }
 
 /* Starts the next batch if there is one, and returns it unless a graph is now computing it. */
 static Batch *start(Loop *loop, double now) {
     Status *status = loop->status;
-    Batch *batch = batch_numbered(loop, loop->started + 1);
+    Batch *batch = batch_numbered(loop, status->started + 1);
     if (!scheduler_next_batch(&loop->scheduler, now, status->in_flight, batch)) return NULL;
     if (!status->in_flight) status->progress_at = now;
-    loop->started++, status->in_flight++;
+    status->started++, status->in_flight++;
     int64_t size = 0;
     while (BOUNDS[size] < batch->tokens) size++;
     WorkCounters *counters = loop->counters;
     counters->batches++, counters->tokens += batch->tokens, counters->batch_sizes[size]++;
-    return loop->queue.tables && enqueue(&loop->queue, batch, loop->started) ? NULL : batch;
+    const Queue *queue = &loop->queue;
+    return queue->tables && enqueue(queue, batch, status->started % IN_FLIGHT) ? NULL : batch;
 }
 
 /* Serves for up to `seconds`, and at least looks at each lane once. It returns a batch for Python
