@@ -2,11 +2,14 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
 import threading
+import time
 
+import psutil
 import pytest
 import torch
 
@@ -20,6 +23,7 @@ from tests.toy import Deployment, assert_answers, eventually
 
 pytestmark = pytest.mark.gpu
 GPU = torch.device("cuda", 0)
+QUICK = {"peer_timeout_s": 3}
 
 
 class Step:
@@ -133,6 +137,57 @@ def test_a_replacement_answers_the_replay_that_a_killed_rank_left_waiting(connec
         d.ffn_process(0, "cuda:0")
         step.verify()
         assert step.exchange.counters.failovers == 1
+
+
+@pytest.mark.parametrize("connector", ["local", "network"])
+def test_a_replica_answers_for_a_frozen_rank_which_idles_once_it_thaws(connector):
+    with Deployment(connector=connector, ffn_replicas=2, connector_extra_config=QUICK) as d:
+        ranks = [d.ffn_process(rank, "cuda:0") for rank in range(2)]
+        step = Step(exchange := d.attention(device=GPU), 4)
+        for seed in range(3):
+            eventually(lambda: all(link.attached for link in exchange.links), 60)
+            time.sleep(0.5)  # For the route to settle.
+            frozen = psutil.Process(ranks[exchange.lanes[0].memory.route[False][0]].process.pid)
+            frozen.suspend()
+            step.launch(seed)
+            step.verify()
+            frozen.resume()
+            assert exchange.counters.failovers == seed + 1
+        eventually(lambda: all(link.attached for link in exchange.links), 60)
+        step.launch(9)
+        step.verify()
+        time.sleep(1)
+        before = sum(frozen.cpu_times()[:2])
+        time.sleep(3)
+        assert sum(frozen.cpu_times()[:2]) - before < 0.15
+
+
+BEREAVED = """
+import json, os, sys, torch
+from tests import toy
+exchange = toy.Deployment(**json.loads(sys.argv[1])).attention(device=torch.device("cuda", 0))
+toy.assert_answers(exchange, 2)
+os.kill(int(sys.argv[2]), int(sys.argv[3]))
+try:
+    for _ in range(1000):
+        toy.assert_answers(exchange, 2)
+except Exception as error:
+    print(repr(error), flush=True)
+os._exit(0)  # As an engine's end does, this ends NCCL's wait.
+"""
+
+
+@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=lambda fault: fault.name)
+def test_over_nccl_a_lost_peer_is_a_clear_failure(fault):
+    with Deployment(connector="collective", connector_extra_config=QUICK) as d:
+        ffn = d.ffn_process(0, "cuda:0", **nccl_on_one_card("ffn")).process
+        d.callback(ffn.kill)
+        arguments = map(str, (json.dumps(d.settings), ffn.pid, int(fault)))
+        said = subprocess.check_output(
+            [sys.executable, "-c", BEREAVED, *arguments],
+            env=os.environ | nccl_on_one_card("attention"), text=True, timeout=90,
+        )  # fmt: skip
+        assert re.search(r"ExchangeError.*Lost FFN rank 0 .* cannot recover", said)
 
 
 def test_a_shard_that_stays_away_releases_the_stream_and_fails_the_step():
