@@ -71,12 +71,15 @@ def test_ffn_drives_a_real_rank(bench):
     status, out, _ = bench("ffn --senders 3 --tokens 2 --lanes 2 --steps 3 --json")
     (row,) = json.loads(out)["rows"]
     assert status == 0 and 1 <= row["senders_a_batch"] <= 3 and row["served_us"] > 0
+    assert "lanes_in" not in row
 
 
 def test_ffn_measures_a_shard_beside_a_flood(bench):
-    status, out, _ = bench("ffn --senders 1 --tokens 2 --lanes 1 --steps 3 --shards 4 --flood 600")
+    sizes = "--senders 1 --tokens 2 --lanes 1 --steps 3"
+    status, out, _ = bench(f"ffn {sizes} --shards 4 --flood 600 --host-lanes")
     row = dict(zip(*map(str.split, out.splitlines()[2:4]), strict=True))
     assert status == 0 and (row["shards"], row["piece_tokens"]) == ("4", "256")
+    assert row["lanes_in"] == "host"
     assert float(row["over_alone"]) > 0 and float(row["flood_rate_kept"]) > 0
 
 

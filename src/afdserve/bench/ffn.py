@@ -84,7 +84,7 @@ def run(
         for lanes in args.lanes:
             measured, merged = _serve(
                 executor, identity, device, piece, shape=dataclasses.asdict(shape),
-                dtype=args.dtype, flood_tokens=args.flood,
+                dtype=args.dtype, flood_tokens=args.flood, host_lanes=args.host_lanes,
                 senders=args.senders, lanes=lanes, tokens=tokens, steps=args.steps,
                 step_s=ours * lanes * shape.expert_layers, attention_s=args.attention_us / 1e6,
             )  # fmt: skip
@@ -103,6 +103,8 @@ def run(
             }
             if args.shards > 1:
                 row["shards"] = args.shards
+            if args.host_lanes:
+                row["lanes_in"] = "host"
             if args.flood:
                 del row["senders_a_batch"]  # The flood's batches count in it.
                 row |= {

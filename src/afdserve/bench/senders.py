@@ -17,7 +17,9 @@ import torch
 
 from afdserve.attention.exchange import Exchange
 from afdserve.backends import backend_of
+from afdserve.backends.base import Backend
 from afdserve.backends.compiler import BuildError, load
+from afdserve.backends.cpu import host
 from afdserve.bench.workload import seeded_tokens
 from afdserve.config import parse_config
 from afdserve.errors import AfdError, ConfigError
@@ -25,6 +27,7 @@ from afdserve.exchange.control.messages import Identity
 from afdserve.exchange.lane.base import SharedLane, look_up
 from afdserve.exchange.lane.layout import SEQUENCE_SHIFT, TOKEN_BITS, LaneMemory
 from afdserve.ffn.scheduler import DECODING_FOR_S
+from afdserve.placement import Placement
 from afdserve.plan.shape import Shape
 
 BETWEEN_STEPS_S = 1e-3
@@ -42,6 +45,11 @@ class _Sender:
     lane: int
     tokens: int
     answers: list[Answer] = field(default_factory=list)
+
+
+class _HostExchange(Exchange):
+    def _open_lanes(self, placement: Placement, home: Backend, *, fp8_rows: bool = False) -> None:
+        super()._open_lanes(placement, host(), fp8_rows=fp8_rows)
 
 
 class _State(ctypes.Structure):
@@ -149,16 +157,17 @@ def measure(
     step_s: float,
     attention_s: float,
     flood_tokens: int | None,
+    host_lanes: bool,
 ) -> dict[str, float]:
     """The senders' first steps begin at random offsets within `step_s`. Each is a server of its
     own, and so is the flood, which afterwards runs alone and then beside them."""
     config, model, where = parse_config(settings), Shape(**shape), torch.device(device)
     known = msgspec.convert(identity, Identity)
-    layers = len(known.layers)
+    layers, kind = len(known.layers), _HostExchange if host_lanes else Exchange
 
     def connect(rank: int, lanes: int, tokens: int) -> Iterator[_Sender]:
         own = msgspec.structs.replace(config, tenant=f"sender {rank}")
-        exchange = Exchange(own, known, rank, where, lane_count=lanes, max_tokens=tokens)
+        exchange = kind(own, known, rank, where, lane_count=lanes, max_tokens=tokens)
         exchange.connect()
         for number, lane in enumerate(exchange.lanes):
             assert isinstance(lane, SharedLane)

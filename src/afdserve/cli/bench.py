@@ -102,6 +102,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--dtype", "bf16, fp16 or fp8", type=dtype, default="bf16", metavar="NAME")
     size = {"type": whole(1, MAX_LANE_TOKENS), "metavar": "N"}
     add("--shards", "of which the rank holds one", default=1, **size)
+    add("--host-lanes", "keep the rows in host memory, as over TCP", action="store_true")
     add("--flood", "also run beside a tenant that sends requests of so many tokens", **size)
     add("--piece-tokens", "the rank's piece_tokens, for --flood (default: the device's)", **size)
     add("--steps", "by each sender", default=40, **steps)

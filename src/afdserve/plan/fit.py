@@ -76,7 +76,7 @@ def _ffn(row: dict[str, Any]) -> Models:
 
     models: Models = {"kernel_us": lambda c: c.afd_experts_s(*_shard(c, tokens, shards))}
     is_flooded = "senders_a_batch" not in row
-    return models if is_flooded else models | {"served_us": served}
+    return models if is_flooded or "lanes_in" in row else models | {"served_us": served}
 
 
 KINDS = {"attention": _attention, "experts": _experts, "ffn": _ffn}
