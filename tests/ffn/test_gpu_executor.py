@@ -38,9 +38,8 @@ def request(tokens, size, on_host):
     else:
         memory = torch.empty(2 * hidden.numel(), dtype=torch.bfloat16, device=GPU)
     rows, answer = memory[: 2 * hidden.numel()].view(2, tokens, size)
-    return Request(
-        LANE, 0, tokens, Rows(rows.copy_(hidden), *toy.batch(tokens, 0, GPU)[1:], answer)
-    )
+    routing = toy.batch(tokens, 0, GPU)[1:]
+    return Request(LANE, 0, tokens, Rows(rows.copy_(hidden), *routing, answer))
 
 
 def run(executor, requests):
@@ -57,6 +56,11 @@ def run(executor, requests):
 
     assert any(advance() for _ in range(10**7)) and finished == requests
     return [each.rows.answer.clone() for each in requests]
+
+
+def test_torch_gives_nobody_else_an_executors_stream():
+    own = backend_of(GPU).own_stream().cuda_stream
+    assert own not in {torch.cuda.Stream().cuda_stream for _ in range(100)}
 
 
 @pytest.mark.parametrize("kind", ["bf16", "fp8", "one stream"])

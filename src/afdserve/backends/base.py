@@ -82,6 +82,10 @@ class Backend(ABC):
         """A call that gives another thread this thread's device and stream."""
         return lambda: None
 
+    def own_stream(self) -> Any:
+        """One that nothing else in the process is given. It lasts as long as the process."""
+        return torch.get_device_module(self.device).Stream()
+
     def side_stream(self) -> Callable[[], contextlib.AbstractContextManager[None]]:
         """Makes contexts whose work waits for no other, and is complete when they are left."""
         return contextlib.nullcontext

@@ -51,11 +51,11 @@ def _fetch(on_host, table, EARLY: tl.constexpr):  # type: ignore[no-untyped-def]
     tl.store(table + cells, tl.load(on_host + cells, cache_modifier=".cv"))
 
 
-@triton.jit
-def _finish(done, EARLY: tl.constexpr):  # type: ignore[no-untyped-def]
+@triton.jit(do_not_specialize=["table"])
+def _finish(done, table, EARLY: tl.constexpr):  # type: ignore[no-untyped-def]
     after_previous(EARLY)
     system_fence()
-    tl.store(done, 1)
+    tl.store(done + table, 1)
 
 
 class CudaExecutor(QueuedExecutor):
@@ -74,7 +74,7 @@ class CudaExecutor(QueuedExecutor):
         self._batches = [
             Batch(*sizes, dtype_of(identity), MAX_BATCH_TOKENS, device) for _ in range(count)
         ]
-        self._streams = [self._module.Stream() for _ in range(count)]
+        self._streams = [self._backend.own_stream() for _ in range(count)]
         self._region = HostRegion(IN_FLIGHT * (TABLE_BYTES + 8))
         on_device, done_at = self._backend.view(self._region), IN_FLIGHT * TABLE_BYTES
         self._tables = on_device[:done_at].view(torch.int64).view(IN_FLIGHT, -1)
@@ -85,6 +85,7 @@ class CudaExecutor(QueuedExecutor):
         self.queue = Queue(tables, tables + done_at, COLUMNS.value)
         self._started = 0
         self._in_flight: deque[tuple[int, list[Request]]] = deque()
+        self._backend.synchronize()  # Weights and buffers were written on another stream.
 
     def _stream(self, table: int) -> Any:
         return self._streams[table % len(self._streams)]
@@ -94,13 +95,12 @@ class CudaExecutor(QueuedExecutor):
         with self._module.stream(self._stream(table)):
             _fetch[(1,)](self._tables[table], batch.table, num_warps=8, **batch.early)
             self.banks[layer].serve(batch, tokens)
-            _finish[(1,)](self._done[table:], num_warps=1, **batch.early)
+            _finish[(1,)](self._done, table, num_warps=1, **batch.early)
 
     def warm_up(self) -> None:
         """Compile every kernel and size every workspace, on empty batches."""
-        torch.cuda.synchronize()  # Weights and buffers were written on another stream.
         sizes, layers = (MAX_BATCH_TOKENS, *reversed(BUCKETS)), range(len(self.banks))
-        for tokens, layer, table in itertools.product(sizes, layers, range(IN_FLIGHT)):
+        for tokens, layer, table in itertools.product(sizes, layers, range(len(self._batches))):
             self._launch(table, layer, tokens)  # Layers may differ in dtype and kernel.
         torch.cuda.synchronize()
 
@@ -154,6 +154,7 @@ class CudaExecutor(QueuedExecutor):
         at = table * TABLE_BYTES
         self._region.view[at : at + TABLE_BYTES] = b"".join(rows).ljust(TABLE_BYTES, b"\0")
         self._done_on_host[table] = 0
+        self._stream(table).wait_stream(self._module.current_stream())  # It may write the rows.
         self.launch(table, batch[0].layer, tokens)
         self._started += 1
         self._in_flight.append((table, batch))

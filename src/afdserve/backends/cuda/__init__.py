@@ -66,6 +66,10 @@ class CudaBackend(Backend):
 
         return bind
 
+    def own_stream(self) -> torch.cuda.Stream:
+        """torch deals out 32 in turn, also to NCCL, whose waits for a peer would hold this one."""
+        return torch.cuda.ExternalStream(self._driver.create_stream(self.device), self.device)
+
     def side_stream(self) -> Callable[[], contextlib.AbstractContextManager[None]]:
         stream = torch.cuda.Stream(self.device, priority=-1)
 

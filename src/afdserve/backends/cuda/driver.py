@@ -73,6 +73,11 @@ def attribute(name: str, device: torch.device) -> int:
     return int(call("cuDeviceGetAttribute", which, device.index))
 
 
+def create_stream(device: torch.device) -> int:
+    _enter_context(device)
+    return int(call("cuStreamCreate", int(driver.CUstream_flags.CU_STREAM_NON_BLOCKING)))
+
+
 def wait_for_value(address: int, value: int, size: int, count: int) -> None:
     """As `Backend.wait_for_value`. In a graph all the waits are one node."""
     kind = getattr(driver.CUstreamBatchMemOpType, f"CU_STREAM_MEM_OP_WAIT_VALUE_{8 * size}")

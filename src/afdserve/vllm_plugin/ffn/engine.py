@@ -137,13 +137,13 @@ def ffn_executor(
             loader = ShardLoader(vllm_config, rank.shard, rank.shards, device, resident)
             rank.identify(loader.identity)
             banks = _load_banks(loader, rank, device)
+            held = loader.layers[0].held
+            executor = ready_executor(banks, held, loader.identity, device, lock_workspace)
         except torch.OutOfMemoryError:
             raise ConfigError(
                 f"Shard {rank.shard} of {rank.shards} does not fit on {device}. Use more FFN "
                 "ranks, or --ffn-devices cpu."
             ) from None
-        held = loader.layers[0].held
-        executor = ready_executor(banks, held, loader.identity, device, lock_workspace)
         gc.collect()
         gc.freeze()
         yield executor
