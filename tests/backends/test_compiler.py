@@ -2,7 +2,8 @@
 
 import pytest
 
-from afdserve.backends.compiler import BuildError, load
+from afdserve.backends import compiler
+from afdserve.backends.compiler import NATIVE, BuildError, load
 
 
 @pytest.fixture
@@ -15,6 +16,13 @@ def source(tmp_path, monkeypatch):
 def test_each_set_of_flags_is_built_once(source):
     assert [load(source, [f"-DNUMBER={x}"]).number() for x in (1, 2, 1)] == [1, 2, 1]
     assert len(list(source.parent.glob("cache/afdserve/*"))) == 2
+
+
+def test_only_native_code_is_built_again_for_another_cpu(source, monkeypatch):
+    for features in ({"avx2"}, {"avx512f"}):
+        monkeypatch.setattr(compiler, "cpu_features", features.copy)
+        assert [load(source, ["-DNUMBER=1", *x]).number() for x in ([], [NATIVE])] == [1, 1]
+    assert len(list(source.parent.glob("cache/afdserve/*"))) == 3
 
 
 def test_a_cache_that_cannot_be_written_is_done_without(source):

@@ -137,7 +137,7 @@ def test_float32_is_never_rounded_to_use_faster_instructions(kernel):
 
 
 def test_with_avx2_alone_bfloat16_is_never_left_to_torch(kernel, monkeypatch):
-    monkeypatch.setattr(matmul, "_cpu_features", lambda: frozenset({"avx2"}))
+    monkeypatch.setattr(matmul, "cpu_features", lambda: frozenset({"avx2"}))
     compiled = CompiledLayer(case(1, 64, 32, torch.bfloat16, torch.bfloat16)[0], kernel)
     assert compiled.format_for(torch.bfloat16, 15000)
 

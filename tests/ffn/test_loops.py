@@ -13,7 +13,7 @@ from afdserve.exchange.lane import layout
 from afdserve.exchange.lane.base import Routed
 from afdserve.exchange.lane.doorbell import Doorbell, PollPolicy
 from afdserve.exchange.transports.local.ffn_end import MappedLane
-from afdserve.exchange.transports.network.copied_lane import CopiedLane
+from afdserve.exchange.transports.network.copied_lane import CopiedLane, Fp8Lane
 from afdserve.ffn import choice, loop, scheduler
 from afdserve.ffn.compiled import library
 from afdserve.ffn.executor import IN_FLIGHT
@@ -222,6 +222,20 @@ def test_the_compiled_loop_serves_from_graphs_without_python(monkeypatch, connec
             assert_answers(exchange, tokens, layer=tokens % toy.LAYERS)
         assert ffn.device.launched_from_python == 0
         eventually(lambda: d.status().of("attention")[0]["answer_seconds"] > 0)
+
+
+def test_the_compiled_link_packs_the_fp8_payload_as_python_does(monkeypatch):
+    def answers():
+        with Deployment(connector="network", connector_extra_config={"network_fp8": True}) as d:
+            _, exchange = queued_ffn(d), d.attention(lanes=2)
+            return torch.cat([exchange.compute(1, *toy.batch(n), lane=n % 2) for n in (1, 40, 7)])
+
+    monkeypatch.setenv(choice.PLAIN, "1")
+    reference = answers()
+    monkeypatch.delenv(choice.PLAIN)
+    for name in ("announce", "take", "answered"):
+        monkeypatch.setattr(Fp8Lane, name, None)
+    assert answers().equal(reference) and reference.any(1).all()
 
 
 def test_without_a_compiler_the_plain_loop_serves(monkeypatch):

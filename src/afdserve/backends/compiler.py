@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import hashlib
 import os
 import platform
@@ -12,9 +13,19 @@ from pathlib import Path
 
 from afdserve.errors import AfdError
 
+NATIVE = "-march=native"
+
 
 class BuildError(AfdError):
     """Its text is the cause alone, for the caller to put in a sentence."""
+
+
+@functools.cache
+def cpu_features() -> frozenset[str]:
+    for line in Path("/proc/cpuinfo").read_text().splitlines():
+        if line.startswith(("flags", "Features")):
+            return frozenset(line.partition(":")[2].split())
+    return frozenset()
 
 
 def _writable(folder: Path) -> Path | None:
@@ -26,9 +37,9 @@ def _writable(folder: Path) -> Path | None:
     return folder if os.access(folder, os.W_OK) else None
 
 
-def load(source: Path, flags: Sequence[str], target: Sequence[str] = ()) -> ctypes.CDLL:
-    """`source` may include the C files beside it. `target` tells apart the hosts that share a
-    cache, if `flags` mean something else on each."""
+def load(source: Path, flags: Sequence[str]) -> ctypes.CDLL:
+    """`source` may include the C files beside it."""
+    target = sorted(cpu_features()) if NATIVE in flags else []  # Unlike hosts may share a cache.
     command = [*os.environ.get("CC", "cc").split(), *flags]
     sources = [path.read_text() for path in sorted(source.parent.glob("*.c"))]
     key = hashlib.sha256(repr((sources, command, platform.machine(), target)).encode())

@@ -11,13 +11,13 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from afdserve.backends.compiler import BuildError, load
+from afdserve.backends.compiler import NATIVE, BuildError, cpu_features, load
 from afdserve.experts import numa
 from afdserve.logs import log
 
 SOURCE = Path(__file__).with_name("layer.c")
 """It includes the other C files beside it."""
-FLAGS = ("-O3", "-march=native", "-ffp-contract=fast", "-fopenmp", "-D_GNU_SOURCE")
+FLAGS = ("-O3", NATIVE, "-ffp-contract=fast", "-fopenmp", "-D_GNU_SOURCE")
 PANEL = 16
 FEW_ROWS = 72
 """Up to this many rows for each matrix, reading the weights costs more than the arithmetic."""
@@ -52,20 +52,12 @@ class _Scratch(threading.local):
 scratch = _Scratch()
 
 
-@functools.cache
-def _cpu_features() -> frozenset[str]:
-    for line in Path("/proc/cpuinfo").read_text().splitlines():
-        if line.startswith(("flags", "Features")):
-            return frozenset(line.partition(":")[2].split())
-    return frozenset()
-
-
 def has_fast_bfloat16() -> bool:
-    return bool(_cpu_features() & {"amx_bf16", "avx512_bf16", "bf16"})
+    return bool(cpu_features() & {"amx_bf16", "avx512_bf16", "bf16"})
 
 
 def _load() -> ctypes.CDLL:
-    return load(SOURCE, FLAGS, sorted(_cpu_features()))
+    return load(SOURCE, FLAGS)
 
 
 class Kernel:
@@ -106,7 +98,7 @@ def few_rows(dtype: torch.dtype) -> float:
         return FEW_ROWS
     if has_fast_bfloat16():
         return 4
-    return FEW_ROWS if "avx512f" in _cpu_features() else math.inf  # torch then has no fast product.
+    return FEW_ROWS if "avx512f" in cpu_features() else math.inf  # torch then has no fast product.
 
 
 def suits_kernel(weight: torch.Tensor) -> bool:

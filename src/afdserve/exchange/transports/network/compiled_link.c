@@ -8,6 +8,8 @@
 #include <sys/eventfd.h>
 #include <sys/socket.h>
 
+#include "fp8.c"
+
 #define LENGTH_BYTES 4
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
@@ -30,6 +32,9 @@ typedef struct {
     int64_t buffered;
     Lane *filling, *sending;
     int64_t word, filled, sent;
+    /* No `values` unless the payload is FP8. The experts' rows then lie at `answer`, and their
+     * results at `rows`, as in `Fp8Lane`. */
+    Packing packing;
 } Link;
 
 typedef struct {
@@ -86,6 +91,8 @@ static int64_t tokens_of(int64_t word) { return word & ((1 << TOKEN_BITS) - 1); 
 
 static void publish(Link *link) {
     Lane *lane = link->filling;
+    if (link->packing.values)
+        unpack(&link->packing, (uint8_t *)lane->rows, lane->answer, tokens_of(link->word));
     __atomic_store_n(&lane->owed, tokens_of(link->word) ? link->word : 0, __ATOMIC_RELEASE);
     __atomic_store_n(lane->request, link->word, __ATOMIC_RELEASE);
     eventfd_write(link->loop_bell, 1);
@@ -134,10 +141,16 @@ static int receive(Link *link, bool *is_other) {
     return read_into(link, link->buffer, &link->buffered, MAX(size - link->buffered, READ_BYTES));
 }
 
+static void begin_answer(Link *link, Lane *lane) {
+    if (link->packing.values)
+        pack(&link->packing, lane->rows, (uint8_t *)lane->answer, tokens_of(lane->owed));
+    link->sending = lane, link->sent = 0;
+}
+
 static int answer(Link *link) {
     for (Lane *lane = link->lanes; !link->sending && lane < link->lanes + link->count; lane++)
         if (lane->owed && __atomic_load_n(lane->stamp, __ATOMIC_ACQUIRE) == lane->owed)
-            link->sending = lane, link->sent = 0;
+            begin_answer(link, lane);
     Lane *lane = link->sending;
     if (!lane) return 0;
     const int64_t head = MIN(link->sent, lane->answered_bytes), rows = link->sent - head;

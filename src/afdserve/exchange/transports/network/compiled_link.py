@@ -13,11 +13,11 @@ import time
 from collections import deque
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
-from afdserve.backends.compiler import load
+from afdserve.backends.compiler import NATIVE, load
 from afdserve.errors import AfdError, ProtocolError
 from afdserve.exchange.control import channel as frames
 from afdserve.exchange.control.channel import Channel
@@ -26,7 +26,8 @@ from afdserve.exchange.control.lane_messages import Answered, Dispatch
 from afdserve.exchange.lane import layout
 from afdserve.exchange.lane.doorbell import Doorbell
 from afdserve.exchange.lane.remote import Words
-from afdserve.exchange.transports.network.copied_lane import CopiedLane
+from afdserve.exchange.transports.network.copied_lane import CopiedLane, Fp8Lane
+from afdserve.exchange.transports.network.fp8 import packed_row_bytes
 
 CONSTANTS = {
     "READ_BYTES": frames.READ_BYTES,
@@ -35,6 +36,9 @@ CONSTANTS = {
     "SEQUENCE_SHIFT": layout.SEQUENCE_SHIFT,
     "TOKEN_BITS": layout.TOKEN_BITS,
 }
+FLAGS = ("-O3", NATIVE, "-fno-trapping-math", *(f"-D{k}={v}" for k, v in CONSTANTS.items()))
+DTYPES = ("float32", "bfloat16", "float16")
+"""In the order of `Dtype` in fp8.c."""
 SILENT, OTHER_FRAME = 0, 1
 MOST_PATIENCE_MS = 2**31 - 1
 
@@ -50,19 +54,29 @@ class _Lane(ctypes.Structure):
     )  # fmt: skip
 
 
+class Packing(ctypes.Structure):
+    _fields_ = _fields("values", "dtype", "packed_bytes")
+
+    @classmethod
+    def of(cls, hidden_size: int, dtype: str) -> Self:
+        return cls(hidden_size, DTYPES.index(dtype), packed_row_bytes(hidden_size))
+
+
 class _Link(ctypes.Structure):
-    _fields_ = _fields(
-        "socket", "bell", "loop_bell", "limit", "layers", "routing_bytes", "row_bytes",
-        "answer_bytes", "count", "lanes", "buffer", "buffered", "filling", "sending", "word",
-        "filled", "sent",
+    _fields_ = (
+        *_fields(
+            "socket", "bell", "loop_bell", "limit", "layers", "routing_bytes", "row_bytes",
+            "answer_bytes", "count", "lanes", "buffer", "buffered", "filling", "sending", "word",
+            "filled", "sent",
+        ),
+        ("packing", Packing),
     )  # fmt: skip
 
 
 @functools.cache
 def library() -> ctypes.CDLL:
     """Raises BuildError if it cannot be built."""
-    flags = ["-O2", *(f"-D{name}={value}" for name, value in CONSTANTS.items())]
-    return load(Path(__file__).with_suffix(".c"), flags)
+    return load(Path(__file__).with_suffix(".c"), FLAGS)
 
 
 class CompiledLink:
@@ -84,6 +98,8 @@ class CompiledLink:
             len(context.identity.layers), layout.routing_bytes(context.identity), *sizes,
             len(lanes), ctypes.addressof(self._shared), self._buffer.ctypes.data,
         )  # fmt: skip
+        if isinstance(first, Fp8Lane):
+            self._link.packing = Packing.of(context.identity.hidden_size, context.identity.dtype)
 
     def _map(self, lane: CopiedLane, answered: np.ndarray) -> _Lane:
         lane.copy.route[False][0] = 0

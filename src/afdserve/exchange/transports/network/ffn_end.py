@@ -81,7 +81,9 @@ class End(FfnEnd):
                 reply.agent, reply.device_index = agent.describe(payloads), payloads[0].device.index
                 reply.buffers = [(x.incoming.data_ptr(), x.outgoing.data_ptr()) for x in lanes]
             channel.room_for = room_for
-            link = CompiledLink(channel, lanes) if context.is_compiled and not message.fp8 else None
+            packs_on_device = message.fp8 and lanes[0].copy.on_device
+            in_c = context.is_compiled and not packs_on_device
+            link = CompiledLink(channel, lanes) if in_c else None
             rest_s = 0.0 if agent is None else QUARANTINE_S
             return Attachment(reply, lanes, cleanup.pop_all().close, rest_s=rest_s, link=link)
 
