@@ -31,11 +31,11 @@ ROUNDS = 101
 class OnePickStep:
     """Each exchange picks another expert, so that the shards take turns."""
 
-    def __init__(self, exchange):
+    def __init__(self, exchange, experts):
         self._exchange = exchange
         self._hidden = torch.ones(1, IDENTITY.hidden_size, dtype=torch.bfloat16)
         draw = torch.Generator().manual_seed(0)
-        self._ids = list(torch.randint(IDENTITY.experts, (STEP, 1, 1), generator=draw).int())
+        self._ids = list(torch.randint(experts, (STEP, 1, 1), generator=draw).int())
         self._weights = torch.ones(1, 1)
 
     def __call__(self):
@@ -63,7 +63,7 @@ def open_step(stack, args, shards):
     exchange = Exchange(parse_config(settings), ONE_PICK, 0, device)
     stack.callback(exchange.close)
     exchange.connect()
-    return OnePickStep(exchange)
+    return OnePickStep(exchange, args.experts)
 
 
 def main():
@@ -72,6 +72,7 @@ def main():
     parser.add_argument("--connector", default="local")
     parser.add_argument("--shards", type=int, nargs="+", default=[1, 8])
     parser.add_argument("--tokens", type=int, default=128, help="on a GPU")
+    parser.add_argument("--experts", type=int, default=IDENTITY.experts, help="picked on a CPU")
     args = parser.parse_args()
     torch.set_num_threads(1)
     with contextlib.ExitStack() as stack:
