@@ -22,7 +22,7 @@ import triton
 import triton.language as tl
 
 from afdserve.backends import backend_of
-from afdserve.backends.cuda.driver import GraphLauncher, hurry_small_kernels
+from afdserve.backends.cuda.driver import GraphLauncher
 from afdserve.backends.cuda.early_launch import after_previous
 from afdserve.backends.cuda.fence import system_fence
 from afdserve.backends.memory import HostRegion
@@ -110,14 +110,11 @@ class CudaExecutor(QueuedExecutor):
         keys = list(itertools.product(range(len(self.banks)), BUCKETS, range(IN_FLIGHT)))
         handles = {}
         for key in sorted(keys, key=lambda key: -key[1]):  # The largest sizes its pool.
-            (layer, tokens, table), graph = key, torch.cuda.CUDAGraph(keep_graph=True)
+            (layer, tokens, table), graph = key, torch.cuda.CUDAGraph()
             with torch.cuda.stream(stream := self._stream(table)):
                 graph.capture_begin(pools[stream], capture_error_mode="thread_local")
                 self._launch(table, layer, tokens)
                 graph.capture_end()
-            if len(self._streams) > 1:  # Or rows would wait behind all of the other batch's tiles.
-                hurry_small_kernels(graph)
-            graph.instantiate()
             self._replays[key] = GraphLauncher(graph, stream)
             handles[key] = graph.raw_cuda_graph_exec()
         torch.cuda.synchronize()

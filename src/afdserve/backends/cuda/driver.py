@@ -10,8 +10,6 @@ from afdserve.backends.memory import HostRegion, Region
 from afdserve.errors import AfdError
 
 _POSIX_FD = driver.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
-LITTLE_SHARED_BYTES = 4096
-"""A matrix product's stages take several times this."""
 
 
 class CudaError(AfdError):
@@ -91,18 +89,6 @@ def wait_for_value(address: int, value: int, size: int, count: int) -> None:
 def copy_from_host(target: int, source: int, size: int, stream: int) -> None:
     """Queue a copy from pinned memory. Through torch's tensors that takes several times as long."""
     call("cuMemcpyHtoDAsync", target, source, size, stream)
-
-
-def hurry_small_kernels(graph: torch.cuda.CUDAGraph) -> None:
-    """Let those with little shared memory start before other streams' blocks that wait for room.
-
-    `graph` was made with `keep_graph`, holds only kernels, and is not instantiated yet.
-    """
-    raw, value = driver.CUgraph(graph.raw_cuda_graph()), driver.CUkernelNodeAttrValue()
-    value.priority, priority = -1, driver.CUkernelNodeAttrID.CU_LAUNCH_ATTRIBUTE_PRIORITY
-    for node in call("cuGraphGetNodes", raw, driver.cuGraphGetNodes(raw, 0)[-1]):
-        if call("cuGraphKernelNodeGetParams", node).sharedMemBytes < LITTLE_SHARED_BYTES:
-            call("cuGraphKernelNodeSetAttribute", node, priority, value)
 
 
 class GraphLauncher:
