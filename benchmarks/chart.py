@@ -1,6 +1,6 @@
 """Draws the manual's chart from a profile of `afd bench experts`.
 
-python -m benchmarks.chart benchmarks/profiles/experts.json > docs/experts.svg
+python -m benchmarks.chart benchmarks/profiles/h200/experts.json > docs/experts.svg
 """
 
 import argparse
@@ -16,7 +16,8 @@ TOP, HEIGHT, PANEL, BAR = 70, 190, 370, 13
 def chart(profile):
     rows = [row for row in profile.rows if row["routing"] == "uniform"]
     highest = max(row["vllm_us"] for row in rows)
-    parts = [text(50, 20, f"µs for a layer of experts: {profile.model}, one H100", "start")]
+    title = f"µs for a layer of experts: {profile.model}, one {profile.hardware.name}"
+    parts = [text(50, 20, title, "start")]
     for at, (_, label, colour) in enumerate(BARS):
         parts.append(text(50 + 70 * at, 42, label, "start", colour))
     for micros in range(0, int(highest) + 1, 200):

@@ -16,7 +16,8 @@ from afdserve.monitor.metrics import Scrape, attention_metrics, ffn_metrics
 from tests.toy import Deployment, assert_answers
 
 ROOT = Path(__file__).parents[1]
-PROFILES = sorted([*ROOT.glob("benchmarks/profiles/*"), *ROOT.glob("tests/released_profiles/*")])
+PATTERNS = "benchmarks/profiles/**/*.json", "tests/released_profiles/*"
+PROFILES = sorted(path for pattern in PATTERNS for path in ROOT.glob(pattern))
 RELEASED = json.loads((ROOT / "tests/released.json").read_text())
 PAGE = (ROOT / "docs/python.md").read_text()
 

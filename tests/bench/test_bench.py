@@ -17,7 +17,7 @@ from benchmarks import race_chart
 from benchmarks.chart import chart
 
 ROOT = Path(__file__).parents[2]
-PROFILES = sorted((ROOT / "benchmarks/profiles").glob("*.json"))
+PROFILES = sorted((ROOT / "benchmarks/profiles").rglob("*.json"))
 TINY = CPU_MODEL | {"hidden_size": 64, "moe_intermediate_size": 32, "num_hidden_layers": 2}
 
 
@@ -146,7 +146,7 @@ def test_stored_profiles_open_whole(path):
 
 
 def test_the_manuals_chart_shows_the_stored_profile():
-    drawn = chart(read_profile(ROOT / "benchmarks/profiles/experts.json"))
+    drawn = chart(read_profile(ROOT / "benchmarks/profiles/h200/experts.json"))
     assert drawn == (ROOT / "docs/experts.svg").read_text()
 
 
